@@ -1,0 +1,3 @@
+//! Real local sandboxes for unmodified Modal SDKs.
+
+fn main() {}

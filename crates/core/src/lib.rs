@@ -1,0 +1,1 @@
+//! Apps, sandboxes, output, volumes, secrets, faults and records.

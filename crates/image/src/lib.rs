@@ -1,0 +1,1 @@
+//! The layer store, registries and the Dockerfile builder.

@@ -1,0 +1,1 @@
+//! Egress policy, proxy, DNS and tunnels.

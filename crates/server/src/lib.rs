@@ -1,0 +1,1 @@
+//! The gRPC and HTTP adapters onto the core.

@@ -1,0 +1,1 @@
+//! Work on file trees whose owners are a sandbox's ids.

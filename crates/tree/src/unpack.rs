@@ -1,0 +1,267 @@
+//! Reads an untrusted tar into a new layer.
+
+use std::cell::Cell;
+use std::ffi::OsStr;
+use std::io::{self, BufReader, Read};
+use std::ops::Range;
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+
+use rustix::fs::Timespec;
+use serde::{Deserialize, Serialize};
+use tar::EntryType;
+
+use crate::entry::{self, Contents, Entry, Kind, Meta, Source};
+use crate::layer::{LayerWriter, Target, Usage};
+use crate::pack::{BLOCK, OPAQUE_RECORD, REAL_SIZE_RECORD, SPARSE_RECORD, XATTR_RECORD};
+use crate::{Failure, path};
+
+/// The most that may lie between two files' data. The tar crate holds long names in memory.
+const MAX_HEADER_BYTES: u64 = 16 << 20;
+const MAX_EXTENTS: u64 = 4 << 20;
+
+/// How a tar spells deletions.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Dialect {
+    /// With `.wh.` names, as in an OCI image.
+    Oci,
+    /// With 0:0 devices and a PAX record, so that every name means itself.
+    Native,
+}
+
+/// Unpacks `archive` beneath the directory `under`, which is made if no layer has it.
+pub fn unpack(
+    archive: impl Read,
+    target: &Target,
+    dialect: Dialect,
+    under: &str,
+) -> Result<Usage, Failure> {
+    let under = path::clean(Path::new(under));
+    let mut writer = LayerWriter::create(target)?;
+    writer.ensure_directory(&under)?;
+    let allowance = Cell::new(MAX_HEADER_BYTES);
+    let mut archive = tar::Archive::new(Metered {
+        reader: BufReader::with_capacity(256 << 10, archive),
+        allowance: &allowance,
+    });
+    // Members that leave nothing behind count too, or an endless archive of them would never stop.
+    let mut seen = Usage::default();
+    for member in archive.entries().map_err(corrupt)? {
+        let mut member = member.map_err(corrupt)?;
+        seen.grow(1, member.size(), &target.limits)?;
+        allowance.set(u64::MAX);
+        add_member(&mut writer, &mut member, dialect, &under)?;
+        allowance.set(MAX_HEADER_BYTES);
+    }
+    // Reading on lets the sender reach the checksum at the end of a compressed stream.
+    io::copy(&mut archive.into_inner(), &mut io::sink()).map_err(corrupt)?;
+    writer.finish()
+}
+
+fn corrupt(error: impl ToString) -> Failure {
+    let cause: String = error.to_string().chars().take(80).collect();
+    Failure::invalid(format!(
+        "not a valid tar archive ({})",
+        cause.escape_debug()
+    ))
+}
+
+fn add_member(
+    writer: &mut LayerWriter,
+    member: &mut tar::Entry<impl Read>,
+    dialect: Dialect,
+    under: &Path,
+) -> Result<(), Failure> {
+    let entry_type = member.header().entry_type();
+    if entry_type.is_pax_global_extensions() {
+        return Ok(());
+    }
+    let records = Records::read(member).map_err(corrupt)?;
+    let name = records
+        .real_name
+        .unwrap_or_else(|| to_path(&member.path_bytes()));
+    let inside = path::from_archive(&name)?;
+    let mut path = path::beneath(under, &inside);
+    path::check_length(&path)?;
+    let meta = records.meta;
+
+    let Some(file_name) = inside.file_name() else {
+        return Ok(());
+    };
+    if let (Dialect::Oci, Some(hidden)) = (dialect, file_name.as_bytes().strip_prefix(b".wh.")) {
+        path.pop();
+        return match hidden {
+            b".wh..opq" => writer.make_opaque(&path),
+            b"" | b"." | b".." => Err(corrupt(format!("{name:?} deletes nothing"))),
+            _ => writer.add(Entry {
+                path: path.join(OsStr::from_bytes(hidden)),
+                meta,
+                kind: Kind::Whiteout,
+            }),
+        };
+    }
+
+    let link = || match member.link_name_bytes() {
+        Some(target) => Ok(to_path(&target)),
+        None => Err(corrupt(format!("the link {name:?} has no target"))),
+    };
+    let header = member.header();
+    let device = (header.device_major().ok(), header.device_minor().ok());
+    let kind = match entry_type {
+        EntryType::Symlink => Kind::Symlink(link()?),
+        EntryType::Link => Kind::HardLink(path::beneath(under, &path::from_archive(&link()?)?)),
+        EntryType::Fifo => Kind::Fifo,
+        EntryType::Char
+            if dialect == Dialect::Native && device == (Some(Some(0)), Some(Some(0))) =>
+        {
+            Kind::Whiteout
+        }
+        // A user namespace cannot make devices, and every sandbox gets a /dev of its own.
+        EntryType::Char | EntryType::Block => return Ok(()),
+        // Before POSIX, a trailing slash was what marked a directory.
+        _ if entry_type.is_dir() || name.as_os_str().as_bytes().ends_with(b"/") => {
+            Kind::Directory {
+                opaque: records.opaque && dialect == Dialect::Native,
+            }
+        }
+        EntryType::Regular | EntryType::Continuous | EntryType::GNUSparse => {
+            let size = records.real_size.unwrap_or(member.size());
+            let extents = match records.real_size {
+                Some(size) => read_extents(member, size).map_err(corrupt)?,
+                None => std::iter::once(0..size).collect(),
+            };
+            let source = match entry_type {
+                EntryType::GNUSparse => Source::Padded(member),
+                _ => Source::Stream(member),
+            };
+            Kind::File(Contents {
+                size,
+                extents,
+                source,
+            })
+        }
+        other => return Err(corrupt(format!("{name:?} has the unknown type {other:?}"))),
+    };
+    writer.add(Entry { path, meta, kind })
+}
+
+fn to_path(bytes: &[u8]) -> PathBuf {
+    OsStr::from_bytes(bytes).into()
+}
+
+/// A member's header, with its PAX records applied.
+#[derive(Default)]
+struct Records {
+    meta: Meta,
+    opaque: bool,
+    real_name: Option<PathBuf>,
+    /// Set for a sparse file.
+    real_size: Option<u64>,
+}
+
+impl Records {
+    fn read(member: &mut tar::Entry<impl Read>) -> io::Result<Self> {
+        // Some writers leave numeric fields blank.
+        let header = member.header();
+        let mut records = Self::default();
+        records.meta.mode = header.mode().unwrap_or(0) & 0o7777;
+        records.meta.uid = entry::sandbox_id(header.uid().unwrap_or(0));
+        records.meta.gid = entry::sandbox_id(header.gid().unwrap_or(0));
+        records.meta.mtime.tv_sec = header.mtime().unwrap_or(0) as i64;
+        let mut sparse = false;
+        for record in member.pax_extensions()?.into_iter().flatten().flatten() {
+            let (key, value) = (record.key().unwrap_or(""), record.value_bytes());
+            let text = record.value().unwrap_or("");
+            let mut xattr = None;
+            match key {
+                "mtime" => records.meta.mtime = parse_time(text).unwrap_or(records.meta.mtime),
+                OPAQUE_RECORD => records.opaque = true,
+                SPARSE_RECORD => sparse = text == "1",
+                REAL_SIZE_RECORD => records.real_size = text.parse().ok(),
+                "GNU.sparse.name" => records.real_name = Some(to_path(value)),
+                "GNU.sparse.size" => {
+                    return Err(io::Error::other(
+                        "sparse format 0.x; pack it again with 1.0",
+                    ));
+                }
+                _ => {
+                    if let Some(name) = key.strip_prefix("SCHILY.xattr.") {
+                        xattr = Some((name.into(), value.to_vec()));
+                    } else if let Some(name) = key.strip_prefix(XATTR_RECORD) {
+                        xattr = hex::decode(name).ok().zip(hex::decode(value).ok());
+                    }
+                }
+            }
+            records
+                .meta
+                .xattrs
+                .extend(xattr.filter(|(name, _)| entry::keeps_xattr(name)));
+        }
+        if sparse != records.real_size.is_some() {
+            return Err(io::Error::other("a sparse file has no size"));
+        }
+        Ok(records)
+    }
+}
+
+fn parse_time(text: &str) -> Option<Timespec> {
+    let (seconds, fraction) = text.split_once('.').unwrap_or((text, ""));
+    let nanoseconds: u32 = format!("{fraction:0<9.9}").parse().ok()?;
+    Some(Timespec {
+        tv_sec: seconds.parse().ok()?,
+        tv_nsec: nanoseconds.into(),
+    })
+}
+
+/// Reads the map at the start of a sparse file: a count, then offsets and lengths, one a line.
+fn read_extents(member: &mut dyn Read, size: u64) -> io::Result<Vec<Range<u64>>> {
+    let bad_map = || io::Error::other("a sparse file has a bad map");
+    let mut block = [0; BLOCK as usize];
+    let mut position = block.len();
+    let mut number = || {
+        let mut digits = String::new();
+        while digits.len() <= 20 {
+            if position == block.len() {
+                member.read_exact(&mut block)?;
+                position = 0;
+            }
+            position += 1;
+            match block[position - 1] {
+                b'\n' => return digits.parse::<u64>().map_err(|_| bad_map()),
+                digit => digits.push(digit.into()),
+            }
+        }
+        Err(bad_map())
+    };
+    let count = number()?;
+    if count > MAX_EXTENTS || i64::try_from(size).is_err() {
+        return Err(bad_map());
+    }
+    let mut extents = Vec::new();
+    let mut end = 0;
+    for _ in 0..count {
+        let start = number()?;
+        let next = start.checked_add(number()?);
+        end = next
+            .filter(|&next| start >= end && next <= size)
+            .ok_or_else(bad_map)?;
+        extents.push(start..end);
+    }
+    Ok(extents)
+}
+
+/// Fails once more has been read than is allowed.
+struct Metered<'a, R> {
+    reader: R,
+    allowance: &'a Cell<u64>,
+}
+
+impl<R: Read> Read for Metered<'_, R> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        let length = self.reader.read(buffer)?;
+        let left = self.allowance.get().checked_sub(length as u64);
+        let left = left.ok_or_else(|| io::Error::other("over 16 MiB that belong to no file"))?;
+        self.allowance.set(left);
+        Ok(length)
+    }
+}

@@ -1,0 +1,118 @@
+"""Fixtures for the end-to-end tests, which drive the real binary through the real SDKs.
+
+Importing `support` cuts this process off from every server. A daemon fixture then points it at one.
+"""
+
+import fcntl
+from contextlib import ExitStack, contextmanager
+
+import pytest
+
+from support import BUILD_DIR, Daemon, Host, Identity, available_identities
+from support.markers import applies
+
+
+def pytest_collection_modifyitems(config, items):
+    config.hook.pytest_deselected(items=[item for item in items if not applies(item)])
+    items[:] = filter(applies, items)
+
+
+def pytest_terminal_summary(terminalreporter):
+    if missing := [mode for mode in Identity if mode not in available_identities()]:
+        modes = ", ".join(missing)
+        terminalreporter.write_line(f"Identity modes not covered, as they need root: {modes}")
+
+
+@contextmanager
+def lent(daemon: Daemon):
+    """A shared daemon for the length of one test. pytest shows what it logged, on a failure."""
+    logged_before = len(daemon.log())
+    try:
+        yield daemon.use()
+        daemon.end_test()
+    finally:
+        print(daemon.log()[logged_before:], end="")
+
+
+@pytest.fixture
+def new_host():
+    """Makes a `Host` that lasts for this test. It takes the same arguments."""
+    with ExitStack() as hosts:
+        yield lambda *arguments, **options: hosts.enter_context(Host(*arguments, **options))
+
+
+@pytest.fixture
+def host(new_host) -> Host:
+    """A home of this test's own, which holds the busybox image."""
+    return new_host()
+
+
+@pytest.fixture(scope="session")
+def shared_daemons():
+    """Gives the session's daemon for an identity, starting it on first use."""
+    daemons: dict[Identity, Daemon] = {}
+    with ExitStack() as hosts:
+
+        def get(identity: Identity) -> Daemon:
+            if identity not in daemons:
+                daemons[identity] = hosts.enter_context(Host(identity)).serve()
+            return daemons[identity]
+
+        yield get
+
+
+@pytest.fixture
+def daemon(shared_daemons):
+    """The daemon that most tests share: default options, and the busybox image."""
+    with lent(shared_daemons(available_identities()[0])) as daemon:
+        yield daemon
+
+
+@pytest.fixture
+def sb(daemon):
+    """A busybox sandbox with no command."""
+    return daemon.create()
+
+
+@pytest.fixture(params=available_identities(), ids=str)
+def identity(request) -> Identity:
+    """Repeats a test in each identity mode."""
+    return request.param
+
+
+@pytest.fixture
+def identity_daemon(shared_daemons, identity):
+    """Like `daemon`, once in each identity mode."""
+    with lent(shared_daemons(identity)) as daemon:
+        yield daemon
+
+
+@pytest.fixture(scope="session")
+def python_host():
+    """A home that is kept between runs, and holds busybox and the SDK's default image.
+
+    Other tests use it at the same time, so give its daemons `--fresh`.
+    """
+    BUILD_DIR.mkdir(exist_ok=True)
+    with Host(home=BUILD_DIR / "home") as host:
+        with (BUILD_DIR / "home.lock").open("w") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            build = """
+                import modal
+                app = modal.App.lookup("warm-up", create_if_missing=True)
+                modal.Sandbox.create("true", app=app).wait()
+            """
+            host.run_python(build, "--fresh", timeout=1800)
+        yield host
+
+
+@pytest.fixture(scope="session")
+def shared_python_daemon(python_host):
+    return python_host.serve("--fresh")
+
+
+@pytest.fixture
+def python_daemon(shared_python_daemon):
+    """A shared daemon on which `Image.debian_slim()` is already built."""
+    with lent(shared_python_daemon) as daemon:
+        yield daemon

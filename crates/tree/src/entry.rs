@@ -196,7 +196,7 @@ impl Meta {
 
     pub fn read(file: impl AsFd, stat: &Stat) -> io::Result<Self> {
         let mut meta = Self::from_stat(stat);
-        if let Ok(0) | Err(Errno::NOTSUP) = fs::flistxattr(&file, &mut [0u8; 0][..]) {
+        if let Ok(0) | Err(Errno::NOTSUP) = fs::flistxattr(&file, &mut [0u8; 1][..]) {
             return Ok(meta);
         }
         // The kernel's limit on a list of names, and on one value.

@@ -1,0 +1,56 @@
+# Each target installs what it needs, through scripts/setup.
+
+export OLD_SDKS := 1.6.1 1.4.3 1.3.2
+PREFIX ?= $(HOME)/.local
+# Tests mostly wait, so this suits two cores too.
+WORKERS ?= 4
+
+TARGET := $(abspath $(or $(CARGO_TARGET_DIR),target))
+VENV := .build/venv/bin
+export SANDLOT_BIN := $(TARGET)/debug/sandlot
+PYTEST_FLAGS := -q -n $(WORKERS) --dist loadfile
+
+.PHONY: help release install demo test test-full lint format
+.NOTPARALLEL:
+
+help: ## List the targets
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "%-10s %s\n", $$1, $$2 }' Makefile
+
+release: ## Build target/release/sandlot
+	@scripts/setup build
+	cargo build --locked --release
+
+install: release ## Put the binary in PREFIX/bin, by default ~/.local/bin
+	install -D $(TARGET)/release/sandlot $(DESTDIR)$(PREFIX)/bin/sandlot
+
+demo: ## Show the main job, and four ways for a sandbox to fail
+	@scripts/setup build demo
+	@cargo build --locked
+	@$(SANDLOT_BIN) run --home .build/home --fresh -- $(VENV)/python examples/demo.py
+
+test: ## Unit tests, and the quick end-to-end tests on the newest SDK
+	@scripts/setup build test
+	cargo build --locked --workspace --all-targets
+	cargo test --locked --workspace --quiet
+	$(VENV)/pytest $(PYTEST_FLAGS) -m "not slow"
+
+test-full: test ## Also the slow tests, and tests/sdk on the V1 backend and on each older SDK
+	@scripts/setup test-full
+	$(VENV)/pytest $(PYTEST_FLAGS) -m slow
+	MODAL_SANDBOX_V2=0 $(VENV)/pytest $(PYTEST_FLAGS) tests/sdk
+	for version in $(OLD_SDKS); do \
+		.build/modal-$$version/bin/pytest $(PYTEST_FLAGS) tests/sdk || exit; \
+	done
+
+lint: ## rustfmt, ruff, mypy and clippy
+	@scripts/setup build python
+	cargo fmt --all --check
+	$(VENV)/ruff format --check
+	$(VENV)/ruff check
+	$(VENV)/mypy
+	cargo clippy --locked --workspace --all-targets -- --deny warnings
+
+format: ## Format all code
+	@scripts/setup python
+	cargo fmt --all
+	$(VENV)/ruff format

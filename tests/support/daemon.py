@@ -10,6 +10,7 @@ import subprocess
 import sys
 import threading
 from collections.abc import Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from support.busybox import BUSYBOX
@@ -82,13 +83,13 @@ class Daemon:
         self._app = self._app or modal.App.lookup(unique(), create_if_missing=True)
         return self._app
 
-    def create(self, *command: str, **options):
+    def create(self, *command: str, using=None, **options):
         """`Sandbox.create`, by default in `app()` on busybox. It ends with the test."""
         import modal
 
         self.use()
         defaults = {"app": self.app(), "image": modal.Image.from_registry(BUSYBOX)}
-        sandbox = modal.Sandbox.create(*command, **(defaults | options))
+        sandbox = (using or modal.Sandbox.create)(*command, **(defaults | options))
         self._sandboxes.append(sandbox.object_id)
         return sandbox
 
@@ -109,6 +110,15 @@ class Daemon:
     def modal(self, *arguments: object, **options) -> Result:
         """Run the `modal` command against this daemon."""
         return self.run(sys.executable, "-m", "modal", *arguments, **options)
+
+    def advance(self, duration: str) -> None:
+        """Move the daemon's clock forward. Deadlines that it passes have fired on return."""
+        self.cli("clock", "advance", duration)
+
+    def peak_memory(self) -> int:
+        """The most bytes that the daemon has had in memory at once."""
+        status = Path(f"/proc/{self.pid}/status").read_text()
+        return int(re.search(r"VmHWM:\s*(\d+) kB", status)[1]) * 1024
 
     def end_test(self) -> None:
         """Terminate what `create` made, so that a shared daemon does not fill up."""

@@ -5,7 +5,7 @@ from support.daemon import Daemon, unique
 from support.environment import BINARY, BUILD_DIR, REPO, base_env
 from support.host import Host
 from support.identity import Identity, available_identities
-from support.markers import BACKEND, SDK_VERSION, covers, refuses, sdk
+from support.markers import BACKEND, SDK_VERSION, covers, refuses, sdk, warns
 from support.processes import Result, processes_with, run, sh, wait_until
 
 __all__ = [
@@ -30,4 +30,5 @@ __all__ = [
     "sh",
     "unique",
     "wait_until",
+    "warns",
 ]

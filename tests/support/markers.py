@@ -34,6 +34,11 @@ def refuses(*calls: str):
     return pytest.mark.refuses(*calls)
 
 
+def warns(*options: str):
+    """The test shows these options, which mean nothing locally, accepted with a warning."""
+    return pytest.mark.warns(*options)
+
+
 def sdk(*, since: str = "0", before: str = "999", backend: str | None = None):
     """The test applies only to these versions of the Python SDK, and this backend."""
     return pytest.mark.sdk(since=since, before=before, backend=backend)

@@ -1,1 +1,23 @@
-//! The static program that sets a container up and stays as its PID 1.
+//! The static program that does all of sandlot's work inside namespaces.
+//!
+//! A daemon starts it once, as the [`launcher`], which forks a process for each [`protocol::Job`].
+//! A container's job sets the container up and stays as its PID 1; the others end in moments.
+//! Inside a container, the same file is the filesystem tool.
+
+pub mod channel;
+mod container;
+mod exec;
+mod failure;
+mod init;
+pub mod launcher;
+pub mod protocol;
+mod worker;
+
+pub use failure::Failure;
+
+/// The folder that holds the filesystem tool in every container.
+pub const TOOL_DIRECTORY: &str = "__modal/.bin";
+/// The name under which the agent acts as the filesystem tool.
+pub const TOOL_NAME: &str = "modal-sandbox-fs-tools";
+/// How many user and group ids a container has, unless it has just one.
+pub const ID_COUNT: u32 = 65_536;

@@ -1,1 +1,22 @@
-//! Safe wrappers over system calls.
+//! Safe wrappers over the system calls that `nix` and `rustix` lack or leave unsafe.
+#![allow(unsafe_code)]
+
+mod loop_device;
+mod mount;
+mod process;
+mod seccomp;
+
+pub use loop_device::LoopDevice;
+pub use mount::make_read_only;
+pub use process::{
+    Forked, close_inherited_descriptors, exit_now, fork, fork_into_cgroup,
+    reap_children_automatically, reset_signals,
+};
+pub use seccomp::load_seccomp_filter;
+
+fn checked(result: impl Into<i64>) -> std::io::Result<i64> {
+    match result.into() {
+        -1 => Err(std::io::Error::last_os_error()),
+        value => Ok(value),
+    }
+}

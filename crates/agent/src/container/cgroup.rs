@@ -1,0 +1,79 @@
+//! Starting processes inside the sandbox's cgroup from an init that stays outside it.
+
+use std::fs::File;
+use std::io::Write;
+use std::os::fd::AsFd;
+use std::os::unix::fs::chown;
+use std::path::Path;
+
+use nix::sched::{CloneFlags, unshare};
+use nix::unistd::Pid;
+use sandlot_sys::Forked;
+
+use crate::failure::{Result, Step};
+use crate::protocol::Cgroup;
+
+pub struct Placement {
+    /// The v2 group, into which a process can be born.
+    directory: Option<File>,
+    /// Files that move a process which writes 0 to them.
+    entrances: Vec<File>,
+}
+
+pub enum Birth {
+    Parent(Pid),
+    Child { placed: bool },
+}
+
+impl Placement {
+    /// The kernel judges a move by who opened the file, so this runs while that is allowed.
+    pub fn open(cgroup: &Cgroup) -> Result<Self> {
+        let entrance = |path: &Path| {
+            let opened = File::options().write(true).open(path);
+            opened.step(format_args!("opening {}", path.display()))
+        };
+        match cgroup {
+            // Unlike `cgroup.procs`, `tasks` takes no lock on all the machine's processes.
+            Cgroup::V1(groups) => Ok(Self {
+                directory: None,
+                entrances: (groups.iter())
+                    .map(|(_, group)| entrance(&group.join("tasks")))
+                    .collect::<Result<_>>()?,
+            }),
+            Cgroup::V2(group) => {
+                // A birth is judged by init's own rights, over this group and the one above both.
+                for directory in group.ancestors().take(2) {
+                    chown(directory.join("cgroup.procs"), Some(0), None)
+                        .step(format_args!("taking over {}", directory.display()))?;
+                }
+                Ok(Self {
+                    directory: Some(File::open(group).step("opening the cgroup")?),
+                    entrances: vec![entrance(&group.join("cgroup.procs"))?],
+                })
+            }
+        }
+    }
+
+    pub fn fork(&self) -> Result<Birth> {
+        let born_inside = (self.directory.as_ref())
+            .and_then(|directory| sandlot_sys::fork_into_cgroup(directory.as_fd()).ok());
+        let placed = born_inside.is_some();
+        // A group at its process limit refuses births but admits moves, so an exec can still
+        // clean up after a fork loop.
+        let forked = born_inside.map_or_else(|| sandlot_sys::fork(CloneFlags::empty()), Ok);
+        Ok(match forked.step("starting a process")? {
+            Forked::Parent(pid) => Birth::Parent(pid),
+            Forked::Child => Birth::Child { placed },
+        })
+    }
+
+    /// In the child: joins the group if it must, and makes that the root of what it sees.
+    pub fn enter(self, placed: bool) -> Result<()> {
+        if !placed {
+            for mut entrance in self.entrances {
+                entrance.write_all(b"0").step("joining the cgroup")?;
+            }
+        }
+        unshare(CloneFlags::CLONE_NEWCGROUP).step("creating a cgroup namespace")
+    }
+}

@@ -1,0 +1,58 @@
+//! The mount calls, each naming itself when it fails.
+
+use std::fs::DirBuilder;
+use std::os::fd::OwnedFd;
+use std::os::unix::fs::DirBuilderExt;
+use std::path::Path;
+
+use nix::mount::{MntFlags, MsFlags, mount, umount2};
+use nix::unistd::{chdir, pivot_root};
+use rustix::fs::CWD;
+use rustix::mount::{MoveMountFlags, move_mount};
+
+use crate::failure::{Result, Step};
+
+const NONE: Option<&str> = None;
+
+pub fn set_propagation(kind: MsFlags) -> Result<()> {
+    mount(NONE, "/", NONE, kind | MsFlags::MS_REC, NONE).step("keeping mounts from the host")
+}
+
+pub fn filesystem(kind: &str, target: &Path, flags: MsFlags, options: &str) -> Result<()> {
+    mount(Some(kind), target, Some(kind), flags, Some(options)).step(format_args!("mounting {kind}"))
+}
+
+pub fn bind(source: &Path, target: &Path) -> Result<()> {
+    mount(Some(source), target, NONE, MsFlags::MS_BIND, NONE)
+        .step(format_args!("binding {}", source.display()))
+}
+
+pub fn bind_read_only(source: &Path, target: &Path) -> Result<()> {
+    bind(source, target)?;
+    make_read_only(target)
+}
+
+pub fn make_read_only(target: &Path) -> Result<()> {
+    sandlot_sys::make_read_only(target).step(format_args!("making {} read-only", target.display()))
+}
+
+/// Makes a folder and any missing parents.
+pub fn make_directory(path: &Path) -> Result<()> {
+    let made = DirBuilder::new().recursive(true).mode(0o755).create(path);
+    made.step(format_args!("creating {}", path.display()))
+}
+
+/// Attaches a detached mount at `target`, which is made if need be.
+pub fn place(detached: &OwnedFd, target: &Path) -> Result<()> {
+    make_directory(target)?;
+    let flags = MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH | MoveMountFlags::MOVE_MOUNT_T_SYMLINKS;
+    move_mount(detached, "", CWD, target, flags).step(format_args!("mounting {}", target.display()))
+}
+
+/// Makes `root` the root, and lets go of every mount outside it.
+pub fn pivot(root: &Path) -> Result<()> {
+    chdir(root).step("entering the new root")?;
+    pivot_root(".", ".").step("switching to the new root")?;
+    umount2(".", MntFlags::MNT_DETACH).step("unmounting the host's files")?;
+    chdir("/").step("entering the new root")
+}

@@ -1,0 +1,91 @@
+//! Overlay mounts, built on a tmpfs that only this process sees.
+
+use std::collections::HashSet;
+use std::os::fd::{AsRawFd, OwnedFd};
+use std::path::{Path, PathBuf};
+
+use nix::mount::MsFlags;
+use nix::sched::{CloneFlags, unshare};
+use nix::unistd::chdir;
+use rustix::fs::{CWD, Mode, OFlags, open};
+use rustix::mount::{OpenTreeFlags, open_tree};
+
+use super::mounts;
+use crate::failure::{Result, Step};
+use crate::protocol::{Mount, Overlay};
+
+/// `volatile` spares a sync of the whole disk at unmount. `xino` gives all files one device number,
+/// though the layers lie on several filesystems.
+const OPTIONS: &str = "userxattr,volatile,index=off,xino=on";
+
+pub struct Stage {
+    path: PathBuf,
+    entries: usize,
+}
+
+impl Stage {
+    /// Moves to a private mount namespace, with an empty tmpfs at `path`.
+    pub fn enter(path: &Path) -> Result<Self> {
+        unshare(CloneFlags::CLONE_NEWNS).step("creating a mount namespace")?;
+        mounts::set_propagation(MsFlags::MS_PRIVATE)?;
+        mounts::filesystem("tmpfs", path, MsFlags::empty(), "mode=755")?;
+        Ok(Self {
+            path: path.to_owned(),
+            entries: 0,
+        })
+    }
+
+    pub fn new_path(&mut self) -> PathBuf {
+        self.entries += 1;
+        self.path.join(self.entries.to_string())
+    }
+
+    pub fn new_directory(&mut self) -> Result<PathBuf> {
+        let path = self.new_path();
+        mounts::make_directory(&path)?;
+        Ok(path)
+    }
+
+    /// Mounts `overlay`, with the layers `above` (top first) over its own. Returns where.
+    pub fn overlay(&mut self, overlay: &Overlay, above: &[&Path]) -> Result<PathBuf> {
+        mounts::make_directory(&overlay.upper)?;
+        mounts::make_directory(&overlay.work)?;
+        let (upper, work) = (open_layer(&overlay.upper)?, open_layer(&overlay.work)?);
+
+        // The kernel refuses a layer that comes twice, and the higher copy hides all of the lower.
+        let mut seen = HashSet::new();
+        let own = overlay.layers.iter().rev().map(PathBuf::as_path);
+        let lowers = above.iter().copied().chain(own);
+        let lowers = lowers.filter(|&layer| seen.insert(layer)).map(open_layer);
+        let lowers = lowers.collect::<Result<Vec<_>>>()?;
+
+        // Descriptor numbers as names: 500 fit in the page that options may fill, none needs
+        // escaping, and the container's mount table shows no path of the host.
+        chdir("/proc/self/fd").step("entering /proc/self/fd")?;
+        let name = |layer: &OwnedFd| layer.as_raw_fd().to_string();
+        let options = format!(
+            "lowerdir={},upperdir={},workdir={},{OPTIONS}",
+            lowers.iter().map(name).collect::<Vec<_>>().join(":"),
+            name(&upper),
+            name(&work),
+        );
+        let target = self.new_directory()?;
+        mounts::filesystem("overlay", &target, MsFlags::empty(), &options)?;
+        Ok(target)
+    }
+
+    /// The overlay of `mount`, ready to be placed in any mount namespace.
+    pub fn detached_overlay(&mut self, mount: &Mount, top: &Path) -> Result<OwnedFd> {
+        let path = self.overlay(&mount.overlay, &[top])?;
+        if mount.read_only {
+            mounts::make_read_only(&path)?;
+        }
+        let flags = OpenTreeFlags::OPEN_TREE_CLONE | OpenTreeFlags::OPEN_TREE_CLOEXEC;
+        open_tree(CWD, &path, flags).step("detaching an overlay")
+    }
+}
+
+fn open_layer(path: &Path) -> Result<OwnedFd> {
+    let flags = OFlags::PATH | OFlags::DIRECTORY | OFlags::CLOEXEC;
+    open(path, flags, Mode::empty()).step(format_args!("opening the layer {}", path.display()))
+}

@@ -1,0 +1,148 @@
+//! A container's /proc, /dev and /sys.
+
+use std::fs::{self, File};
+use std::os::unix::fs::{MetadataExt, symlink};
+use std::path::Path;
+
+use nix::mount::MsFlags;
+
+use super::mounts::{bind, bind_read_only, filesystem, make_directory, make_read_only};
+use super::overlay::Stage;
+use crate::TOOL_DIRECTORY;
+use crate::failure::{Result, Step};
+use crate::protocol::{Cgroup, Owners, Setup};
+
+const INERT: MsFlags = MsFlags::MS_NOSUID
+    .union(MsFlags::MS_NODEV)
+    .union(MsFlags::MS_NOEXEC);
+
+const DEVICES: [&str; 6] = ["null", "zero", "full", "random", "urandom", "tty"];
+const DEVICE_LINKS: [(&str, &str); 5] = [
+    ("fd", "/proc/self/fd"),
+    ("stdin", "/proc/self/fd/0"),
+    ("stdout", "/proc/self/fd/1"),
+    ("stderr", "/proc/self/fd/2"),
+    ("ptmx", "pts/ptmx"),
+];
+const READ_ONLY: [&str; 6] = [
+    "proc/bus",
+    "proc/fs",
+    "proc/irq",
+    "proc/sys",
+    "proc/sysrq-trigger",
+    TOOL_DIRECTORY,
+];
+/// What tells of the host's hardware, keys and other processes.
+const MASKED: [&str; 12] = [
+    "proc/acpi",
+    "proc/asound",
+    "proc/cmdline",
+    "proc/interrupts",
+    "proc/kcore",
+    "proc/keys",
+    "proc/latency_stats",
+    "proc/sched_debug",
+    "proc/scsi",
+    "proc/timer_list",
+    "sys/devices/virtual/powercap",
+    "sys/firmware",
+];
+
+pub fn mount_proc(root: &Path) -> Result<()> {
+    filesystem("proc", &root.join("proc"), INERT, "")
+}
+
+/// Needs the network namespace joined, since sysfs shows the interfaces of whoever mounts it.
+pub fn mount_rest(root: &Path, stage: &mut Stage, setup: &Setup) -> Result<()> {
+    mount_dev(&root.join("dev"), setup.owners)?;
+    filesystem("sysfs", &root.join("sys"), INERT | MsFlags::MS_RDONLY, "")?;
+    mount_cgroup(&root.join("sys/fs/cgroup"), &setup.cgroup)?;
+    if let Some(limit) = setup.memory_limit {
+        let (real, shown) = (root.join("proc/meminfo"), stage.new_path());
+        let host = fs::read_to_string(&real).step("reading /proc/meminfo")?;
+        fs::write(&shown, limited_meminfo(&host, limit)).step("writing /proc/meminfo")?;
+        bind_read_only(&shown, &real)?;
+    }
+    for path in READ_ONLY.map(|path| root.join(path)) {
+        if path.exists() {
+            bind_read_only(&path, &path)?;
+        }
+    }
+    for path in MASKED.map(|path| root.join(path)) {
+        match path.metadata() {
+            Ok(found) if found.is_dir() => filesystem("tmpfs", &path, MsFlags::MS_RDONLY, "")?,
+            Ok(_) => bind(&root.join("dev/null"), &path)?,
+            Err(_) => {}
+        }
+    }
+    Ok(())
+}
+
+fn mount_dev(dev: &Path, owners: Owners) -> Result<()> {
+    filesystem("tmpfs", dev, MsFlags::MS_NOSUID, "mode=755,size=64m")?;
+    // A user namespace cannot make device nodes, so it borrows the host's.
+    for name in DEVICES {
+        let node = dev.join(name);
+        File::create(&node).step(format_args!("creating /dev/{name}"))?;
+        bind(&Path::new("/dev").join(name), &node)?;
+        // Where the container's root owns the host's node, it must not change the node's mode.
+        if node.metadata().is_ok_and(|node| node.uid() == 0) {
+            make_read_only(&node)?;
+        }
+    }
+    for (name, target) in DEVICE_LINKS {
+        symlink(target, dev.join(name)).step(format_args!("creating /dev/{name}"))?;
+    }
+    let (pts, shm) = (dev.join("pts"), dev.join("shm"));
+    make_directory(&pts)?;
+    make_directory(&shm)?;
+    let options = match owners {
+        Owners::Real => "ptmxmode=666,mode=620,max=1024,gid=5",
+        Owners::Pretended => "ptmxmode=666,mode=620,max=1024",
+    };
+    filesystem("devpts", &pts, INERT - MsFlags::MS_NODEV, options)?;
+    filesystem("tmpfs", &shm, INERT - MsFlags::MS_NOEXEC, "mode=1777")
+}
+
+/// Shows the sandbox its own limits, by which language runtimes size their heaps and pools.
+fn mount_cgroup(target: &Path, cgroup: &Cgroup) -> Result<()> {
+    match cgroup {
+        Cgroup::V2(group) => bind_read_only(group, target),
+        Cgroup::V1(groups) if groups.is_empty() => Ok(()),
+        Cgroup::V1(groups) => {
+            filesystem("tmpfs", target, INERT, "mode=755")?;
+            for (controller, group) in groups {
+                make_directory(&target.join(controller))?;
+                bind_read_only(group, &target.join(controller))?;
+            }
+            make_read_only(target)
+        }
+    }
+}
+
+/// The host's `meminfo` as an empty machine of `limit` bytes with no swap would show it.
+fn limited_meminfo(host: &str, limit: u64) -> String {
+    let line = |line: &str| {
+        let (key, rest) = line.split_once(':')?;
+        let kib = match key {
+            "MemTotal" | "MemFree" | "MemAvailable" | "CommitLimit" => limit / 1024,
+            "Hugepagesize" | "VmallocTotal" => return Some(format!("{line}\n")),
+            _ => 0,
+        };
+        let unit = if rest.ends_with("kB") { " kB" } else { "" };
+        Some(format!("{:<15} {kib:>8}{unit}\n", format!("{key}:")))
+    };
+    host.lines().filter_map(line).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn meminfo_shows_the_limit_and_nothing_of_the_host() {
+        let host = "MemTotal:       24680000 kB\nCached:           602000 kB\n\
+                    HugePages_Total:       4\nHugepagesize:       2048 kB\n";
+        let shown = "MemTotal:          65536 kB\nCached:                0 kB\n\
+                     HugePages_Total:        0\nHugepagesize:       2048 kB\n";
+        assert_eq!(super::limited_meminfo(host, 64 << 20), shown);
+    }
+}

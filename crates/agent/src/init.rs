@@ -1,0 +1,196 @@
+//! A container's PID 1: starts processes, reaps all that end, and exits when the daemon hangs up.
+//!
+//! It never waits for a child, which the workload could stop or its limits could throttle. As PID 1
+//! with no handlers, it cannot be signalled from inside.
+
+use std::collections::HashMap;
+use std::fs::{self, File};
+use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::fs::FileExt;
+
+use nix::sys::signal::{SigSet, Signal, killpg};
+use nix::sys::signalfd::{SfdFlags, SignalFd};
+use nix::unistd::Pid;
+use rustix::event::{PollFd, PollFlags, poll};
+use rustix::io::retry_on_intr;
+use rustix::net::{AddressFamily, SocketFlags, SocketType, netlink, socket_with};
+use rustix::process::{WaitOptions, wait};
+
+use crate::container::cgroup::{Birth, Placement};
+use crate::failure::{Result, Step};
+use crate::protocol::{
+    Exit, Exited, Namespace, ProcessSpec, Progress, Reply, Request, SocketKind, SpawnFailure,
+};
+use crate::{channel, exec};
+
+const OOM_SCORE: &str = "/proc/self/oom_score_adj";
+/// When the host runs out of memory, the kernel picks a workload before anything else.
+const WORKLOAD_OOM_SCORE: &[u8] = b"1000";
+
+pub struct Init {
+    placement: Placement,
+    child_signals: SignalFd,
+    oom_score: File,
+    own_oom_score: Vec<u8>,
+    /// The daemon's id for each process that it asked for and that still runs.
+    running: HashMap<Pid, u64>,
+}
+
+/// What a newly forked child has left to do.
+struct Child {
+    process: ProcessSpec,
+    progress: OwnedFd,
+    streams: Vec<OwnedFd>,
+    placed: bool,
+}
+
+impl Init {
+    pub fn new(placement: Placement) -> Result<Self> {
+        let mask = SigSet::from(Signal::SIGCHLD);
+        mask.thread_block().step("blocking SIGCHLD")?;
+        let flags = SfdFlags::SFD_CLOEXEC | SfdFlags::SFD_NONBLOCK;
+        Ok(Self {
+            placement,
+            child_signals: SignalFd::with_flags(&mask, flags).step("watching for SIGCHLD")?,
+            oom_score: File::options().write(true).open(OOM_SCORE).step(OOM_SCORE)?,
+            own_oom_score: fs::read(OOM_SCORE).step(OOM_SCORE)?,
+            running: HashMap::new(),
+        })
+    }
+
+    pub fn run(mut self, daemon: OwnedFd) {
+        let Ok(Some(child)) = self.serve(&daemon) else {
+            return;
+        };
+        // A path through /proc/self/fd must find nothing of init's, least of all a host's folder.
+        drop((daemon, self.child_signals, self.oom_score));
+        let failure = match self.placement.enter(child.placed) {
+            Ok(()) => exec::run(&child.process, child.streams, &child.progress),
+            Err(failure) => SpawnFailure::Other(failure),
+        };
+        let _ = channel::send(&child.progress, &Progress::Failed(failure), &[]);
+        sandlot_sys::exit_now(127)
+    }
+
+    /// Returns in init when the daemon has gone, and in each child as soon as it is forked.
+    fn serve(&mut self, daemon: &OwnedFd) -> std::io::Result<Option<Child>> {
+        loop {
+            let mut watched = [
+                PollFd::new(daemon, PollFlags::IN),
+                PollFd::new(&self.child_signals, PollFlags::IN),
+            ];
+            retry_on_intr(|| poll(&mut watched, None))?;
+            let [requested, signalled] = watched.map(|fd| !fd.revents().is_empty());
+            if signalled {
+                self.child_signals.read_signal()?;
+                self.reap(daemon)?;
+            }
+            if requested {
+                let Some((request, descriptors)) = channel::receive(daemon)? else {
+                    return Ok(None);
+                };
+                if let Some(child) = self.handle(request, descriptors) {
+                    return Ok(Some(child));
+                }
+            }
+        }
+    }
+
+    fn reap(&mut self, daemon: &OwnedFd) -> std::io::Result<()> {
+        while let Ok(Some((pid, status))) = wait(WaitOptions::NOHANG) {
+            let signal = status.terminating_signal().map(Exit::Signal);
+            // A child that asked to be traced reports its stops here too.
+            let Some(exit) = status.exit_status().map(Exit::Code).or(signal) else {
+                continue;
+            };
+            if let Some(id) = self.running.remove(&Pid::from_raw(pid.as_raw_pid())) {
+                channel::send(daemon, &Exited { id, exit }, &[])?;
+            }
+        }
+        Ok(())
+    }
+
+    fn handle(&mut self, request: Request, descriptors: Vec<OwnedFd>) -> Option<Child> {
+        let mut descriptors = descriptors.into_iter();
+        match request {
+            Request::Spawn { id, process } => {
+                return self.spawn(id, process, descriptors.next()?, descriptors.collect());
+            }
+            Request::SignalGroup { id, pid, signal } => self.signal_group(id, pid, signal),
+            Request::OpenSocket(kind) => hand_over(descriptors.next()?, open_socket(kind)),
+            Request::OpenNamespace(kind) => hand_over(descriptors.next()?, open_namespace(kind)),
+        }
+        None
+    }
+
+    fn spawn(
+        &mut self,
+        id: u64,
+        process: ProcessSpec,
+        progress: OwnedFd,
+        streams: Vec<OwnedFd>,
+    ) -> Option<Child> {
+        // The child inherits the score. It could not set its own, as it is not dumpable.
+        let _ = self.oom_score.write_at(WORKLOAD_OOM_SCORE, 0);
+        let report = match self.placement.fork() {
+            Ok(Birth::Child { placed }) => {
+                return Some(Child {
+                    process,
+                    progress,
+                    streams,
+                    placed,
+                });
+            }
+            Ok(Birth::Parent(pid)) => {
+                self.running.insert(pid, id);
+                Progress::Forked { pid: pid.as_raw() }
+            }
+            Err(failure) => Progress::Failed(SpawnFailure::Other(failure)),
+        };
+        let _ = self.oom_score.write_at(&self.own_oom_score, 0);
+        let _ = channel::send(&progress, &report, &[]);
+        None
+    }
+
+    /// A group can outlive its leader, so this works after the exit too, unless the pid was reused.
+    fn signal_group(&self, id: u64, pid: i32, signal: i32) {
+        let pid = Pid::from_raw(pid);
+        if self.running.get(&pid).is_none_or(|&owner| owner == id)
+            && let Ok(signal) = Signal::try_from(signal)
+        {
+            let _ = killpg(pid, signal);
+        }
+    }
+}
+
+/// Whoever asked may have stopped waiting, which is no concern of init's.
+fn hand_over(asker: OwnedFd, opened: Result<OwnedFd>) {
+    let _ = match opened {
+        Ok(descriptor) => channel::send(asker, &Reply::Ok(()), &[descriptor.as_fd()]),
+        Err(failure) => channel::send(asker, &Reply::<()>::Err(failure), &[]),
+    };
+}
+
+pub fn open_socket(kind: SocketKind) -> Result<OwnedFd> {
+    let (family, style, protocol) = match kind {
+        SocketKind::NetlinkRoute => (AddressFamily::NETLINK, SocketType::RAW, None),
+        SocketKind::NetlinkNetfilter => (
+            AddressFamily::NETLINK,
+            SocketType::RAW,
+            Some(netlink::NETFILTER),
+        ),
+        SocketKind::Tcp => (AddressFamily::INET, SocketType::STREAM, None),
+        SocketKind::Udp => (AddressFamily::INET, SocketType::DGRAM, None),
+    };
+    socket_with(family, style, SocketFlags::CLOEXEC, protocol)
+        .step(format_args!("opening a {kind:?} socket"))
+}
+
+fn open_namespace(kind: Namespace) -> Result<OwnedFd> {
+    let path = match kind {
+        Namespace::User => "/proc/self/ns/user",
+        Namespace::Network => "/proc/self/ns/net",
+        Namespace::Mount => "/proc/self/ns/mnt",
+    };
+    File::open(path).map(OwnedFd::from).step(path)
+}

@@ -1,0 +1,89 @@
+//! Making processes, and the state that they inherit.
+
+use std::io;
+use std::os::fd::{AsRawFd, BorrowedFd};
+
+use nix::sched::{CloneFlags, unshare};
+use nix::unistd::Pid;
+
+use crate::checked;
+
+pub enum Forked {
+    Parent(Pid),
+    Child,
+}
+
+/// Forks into new `namespaces`. Fails with `EINVAL` in a process that has threads.
+pub fn fork(namespaces: CloneFlags) -> io::Result<Forked> {
+    let allowed = CloneFlags::CLONE_NEWUSER | CloneFlags::CLONE_NEWNET | CloneFlags::CLONE_NEWPID;
+    if !allowed.contains(namespaces) {
+        return Err(io::Error::from_raw_os_error(libc::EINVAL));
+    }
+    require_one_thread()?;
+    let flags = libc::c_long::from(namespaces.bits() | libc::SIGCHLD);
+    // SAFETY: the flags share no memory, so the child runs on its own copy of the stack, and there
+    // is no other thread whose locks it could inherit.
+    forked(unsafe { libc::syscall(libc::SYS_clone, flags, 0usize, 0usize, 0usize, 0usize) })
+}
+
+/// Forks straight into a v2 cgroup, which spares the global lock that a later move takes.
+pub fn fork_into_cgroup(cgroup: BorrowedFd) -> io::Result<Forked> {
+    const CLONE_INTO_CGROUP: u64 = 1 << 33;
+    #[repr(C)]
+    #[derive(Default)]
+    struct CloneArgs {
+        flags: u64,
+        pidfd_and_tids: [u64; 3],
+        exit_signal: u64,
+        stack_tls_and_set_tid: [u64; 5],
+        cgroup: u64,
+    }
+
+    require_one_thread()?;
+    let args = CloneArgs {
+        flags: CLONE_INTO_CGROUP,
+        exit_signal: libc::SIGCHLD as u64,
+        cgroup: cgroup.as_raw_fd() as u64,
+        ..CloneArgs::default()
+    };
+    // SAFETY: as in `fork`. `args` has the kernel's layout and holds no pointer.
+    forked(unsafe { libc::syscall(libc::SYS_clone3, &raw const args, size_of::<CloneArgs>()) })
+}
+
+/// Unsharing the thread group changes nothing, and is refused unless the caller is alone in it.
+fn require_one_thread() -> io::Result<()> {
+    Ok(unshare(CloneFlags::CLONE_THREAD)?)
+}
+
+fn forked(result: libc::c_long) -> io::Result<Forked> {
+    Ok(match checked(result)? {
+        0 => Forked::Child,
+        pid => Forked::Parent(Pid::from_raw(pid as libc::pid_t)),
+    })
+}
+
+/// Ends the process without running the exit handlers that it inherited.
+pub fn exit_now(code: i32) -> ! {
+    // SAFETY: `_exit` touches no memory and does not return.
+    unsafe { libc::_exit(code) }
+}
+
+/// Closes all but the standard streams. It must be the first thing that `main` does.
+pub fn close_inherited_descriptors() -> io::Result<()> {
+    // SAFETY: at the start of `main`, no value owns a descriptor above 2.
+    checked(unsafe { libc::syscall(libc::SYS_close_range, 3u32, u32::MAX, 0u32) }).map(drop)
+}
+
+/// Gives every signal its default action. An ignored one would stay ignored across `exec`.
+pub fn reset_signals() {
+    for signal in 1..=libc::SIGRTMAX() {
+        // SAFETY: the default action runs no code of ours. Signals that cannot change are refused.
+        unsafe { libc::signal(signal, libc::SIG_DFL) };
+    }
+}
+
+/// Has the kernel reap this process's children. `wait` then blocks until the last has gone.
+pub fn reap_children_automatically() {
+    // SAFETY: ignoring a signal runs no code of ours.
+    unsafe { libc::signal(libc::SIGCHLD, libc::SIG_IGN) };
+}

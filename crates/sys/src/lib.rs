@@ -10,7 +10,7 @@ pub use loop_device::LoopDevice;
 pub use mount::make_read_only;
 pub use process::{
     Forked, close_inherited_descriptors, exit_now, fork, fork_into_cgroup,
-    reap_children_automatically, reset_signals,
+    reap_children_automatically, reset_signals, tie_to_parent,
 };
 pub use seccomp::load_seccomp_filter;
 

@@ -2,9 +2,13 @@
 
 use std::io;
 use std::os::fd::{AsRawFd, BorrowedFd};
+use std::os::unix::process::CommandExt;
+use std::process::Command;
 
 use nix::sched::{CloneFlags, unshare};
-use nix::unistd::Pid;
+use nix::sys::prctl;
+use nix::sys::signal::Signal;
+use nix::unistd::{Pid, getpid, getppid};
 
 use crate::checked;
 
@@ -86,4 +90,19 @@ pub fn reset_signals() {
 pub fn reap_children_automatically() {
     // SAFETY: ignoring a signal runs no code of ours.
     unsafe { libc::signal(libc::SIGCHLD, libc::SIG_IGN) };
+}
+
+/// Has the kernel kill the command's process when the thread that starts it ends.
+pub fn tie_to_parent(command: &mut Command) {
+    let parent = getpid();
+    let tie = move || {
+        prctl::set_pdeathsig(Signal::SIGKILL)?;
+        // The parent may have died before that took effect.
+        match getppid() == parent {
+            true => Ok(()),
+            false => Err(io::Error::from_raw_os_error(libc::ESRCH)),
+        }
+    };
+    // SAFETY: between fork and exec, `tie` makes two system calls, and neither allocates nor locks.
+    unsafe { command.pre_exec(tie) };
 }

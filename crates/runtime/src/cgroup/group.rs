@@ -1,0 +1,150 @@
+//! One sandbox's cgroup.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::PathBuf;
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use sandlot_agent::protocol::Cgroup;
+
+use super::files::{self, field};
+use super::memory_kill::{MemoryKill, Watch};
+use super::{CPU, CPU_TIME, MEMORY, PIDS, limits};
+use crate::Limits;
+use crate::error::Result;
+
+#[derive(Debug, Default, Clone, Copy, PartialEq, Eq)]
+pub struct Usage {
+    /// Without the page cache, which the kernel takes back rather than kill.
+    pub memory_bytes: u64,
+    pub peak_memory_bytes: u64,
+    pub cpu: Duration,
+    pub throttled: Duration,
+    /// Forks that failed at the process limit.
+    pub pids_refused: u64,
+}
+
+pub struct Group {
+    unified: bool,
+    /// By controller. On v2 they are all one.
+    folders: BTreeMap<&'static str, PathBuf>,
+    kills: Option<Watch>,
+    /// The highest readings so far.
+    totals: Mutex<Usage>,
+}
+
+impl Group {
+    pub(super) fn create(
+        unified: bool,
+        folders: BTreeMap<&'static str, PathBuf>,
+        limits: &Limits,
+    ) -> Result<Self> {
+        let mut group = Self {
+            unified,
+            folders,
+            kills: None,
+            totals: Mutex::default(),
+        };
+        if let Err(error) = group.set_up(limits) {
+            let _ = group.remove();
+            return Err(error);
+        }
+        Ok(group)
+    }
+
+    fn set_up(&mut self, asked: &Limits) -> Result<()> {
+        let unified = self.unified;
+        for folder in BTreeSet::from_iter(self.folders.values()) {
+            files::create(folder)?;
+        }
+        if let Some(memory) = self.folders.get(MEMORY) {
+            if let Some(bytes) = asked.memory_bytes {
+                limits::memory(memory, unified, bytes)?;
+            }
+            self.kills = Some(Watch::start(memory, unified, asked.memory_bytes)?);
+        }
+        if let Some((cpu, cores)) = self.folders.get(CPU).zip(asked.cpu_cores) {
+            limits::cpu_quota(cpu, unified, cores)?;
+        }
+        if let Some((cpu, cores)) = self.folders.get(CPU).zip(asked.cpu_request) {
+            limits::cpu_weight(cpu, unified, cores)?;
+        }
+        if let Some((pids, count)) = self.folders.get(PIDS).zip(asked.pids) {
+            limits::pids(pids, unified, count)?;
+        }
+        Ok(())
+    }
+
+    pub fn for_agent(&self) -> Cgroup {
+        let named = self.folders.iter();
+        let mut named = named.map(|(name, folder)| (name.to_string(), folder.clone()));
+        if self.unified && let Some((_, folder)) = named.next() {
+            return Cgroup::V2(folder);
+        }
+        Cgroup::V1(named.collect())
+    }
+
+    pub fn usage(&self) -> Usage {
+        let now = self.measure();
+        let mut totals = self.totals.lock();
+        *totals = Usage {
+            memory_bytes: now.memory_bytes,
+            peak_memory_bytes: totals.peak_memory_bytes.max(now.peak_memory_bytes),
+            cpu: totals.cpu.max(now.cpu),
+            throttled: totals.throttled.max(now.throttled),
+            pids_refused: totals.pids_refused.max(now.pids_refused),
+        };
+        *totals
+    }
+
+    fn measure(&self) -> Usage {
+        let folder = |controller| self.folders.get(controller);
+        let text = |of, file| folder(of).map_or(String::new(), |group| files::read(group, file));
+        let number = |of, file| (folder(of).and_then(|at| files::number(at, file))).unwrap_or(0);
+        let (current, peak, cpu, throttled) = if self.unified {
+            let times = text(CPU_TIME, "cpu.stat");
+            (
+                number(MEMORY, "memory.current"),
+                number(MEMORY, "memory.peak"),
+                Duration::from_micros(field(&times, "usage_usec")),
+                Duration::from_micros(field(&times, "throttled_usec")),
+            )
+        } else {
+            (
+                number(MEMORY, "memory.usage_in_bytes"),
+                number(MEMORY, "memory.max_usage_in_bytes"),
+                Duration::from_nanos(number(CPU_TIME, "cpuacct.usage")),
+                Duration::from_nanos(field(&text(CPU, "cpu.stat"), "throttled_time")),
+            )
+        };
+        // The kernel's peak counts the page cache too. Today's cache is the best guess at its part.
+        let pages = text(MEMORY, "memory.stat");
+        let cache = field(&pages, "active_file") + field(&pages, "inactive_file");
+        Usage {
+            memory_bytes: current.saturating_sub(cache),
+            peak_memory_bytes: peak.max(current).saturating_sub(cache),
+            cpu,
+            throttled,
+            pids_refused: field(&text(PIDS, "pids.events"), "max"),
+        }
+    }
+
+    pub async fn memory_kill(&self) -> MemoryKill {
+        match &self.kills {
+            Some(kills) => kills.next().await,
+            None => std::future::pending().await,
+        }
+    }
+
+    pub fn memory_kill_now(&self) -> Option<MemoryKill> {
+        self.kills.as_ref()?.now()
+    }
+
+    pub fn remove(&self) -> Result<()> {
+        // The last chance to read these.
+        self.usage();
+        self.memory_kill_now();
+        let removed = self.folders.values().map(|folder| files::remove(folder));
+        removed.fold(Ok(()), Result::and)
+    }
+}

@@ -40,19 +40,27 @@ pub fn run(process: &ProcessSpec, streams: Vec<OwnedFd>, progress: &OwnedFd) -> 
 fn prepare(process: &ProcessSpec, streams: Vec<OwnedFd>, progress: &OwnedFd) -> Result<()> {
     setsid().step("starting a session")?;
     umask(nix::sys::stat::Mode::from_bits_truncate(0o022));
-    SigSet::empty().thread_set_mask().step("unmasking signals")?;
+    SigSet::empty()
+        .thread_set_mask()
+        .step("unmasking signals")?;
     match process.terminal {
         Some(size) => {
             let terminal = open_terminal(size, progress).step("opening a terminal")?;
             redirect([&terminal; 3])
         }
-        None => redirect(channel::exactly(streams).step("taking the streams")?.each_ref()),
+        None => redirect(
+            channel::exactly(streams)
+                .step("taking the streams")?
+                .each_ref(),
+        ),
     }
 }
 
 fn redirect([stdin, stdout, stderr]: [&OwnedFd; 3]) -> Result<()> {
     let redirected = dup2_stdin(stdin).and(dup2_stdout(stdout));
-    redirected.and(dup2_stderr(stderr)).step("taking the streams")
+    redirected
+        .and(dup2_stderr(stderr))
+        .step("taking the streams")
 }
 
 /// Makes a terminal the session's own, and sends its master to the daemon.

@@ -52,7 +52,10 @@ impl Init {
         Ok(Self {
             placement,
             child_signals: SignalFd::with_flags(&mask, flags).step("watching for SIGCHLD")?,
-            oom_score: File::options().write(true).open(OOM_SCORE).step(OOM_SCORE)?,
+            oom_score: File::options()
+                .write(true)
+                .open(OOM_SCORE)
+                .step(OOM_SCORE)?,
             own_oom_score: fs::read(OOM_SCORE).step(OOM_SCORE)?,
             running: HashMap::new(),
         })

@@ -83,7 +83,9 @@ fn settle_in() -> Result<()> {
     prctl::set_name(c"sandlot-agent").step("naming the process")?;
     unshare(CloneFlags::CLONE_NEWNS).step("creating a mount namespace")?;
     set_propagation(MsFlags::MS_SLAVE)?;
-    SigSet::empty().thread_set_mask().step("unmasking signals")?;
+    SigSet::empty()
+        .thread_set_mask()
+        .step("unmasking signals")?;
     umask(Mode::empty());
     chdir("/").step("leaving the daemon's folder")
 }

@@ -91,8 +91,15 @@ pub enum SocketKind {
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Request {
     /// Also carries the three streams, unless it asks for a terminal. Answered by [`Progress`].
-    Spawn { id: u64, process: ProcessSpec },
-    SignalGroup { id: u64, pid: i32, signal: i32 },
+    Spawn {
+        id: u64,
+        process: ProcessSpec,
+    },
+    SignalGroup {
+        id: u64,
+        pid: i32,
+        signal: i32,
+    },
     OpenSocket(SocketKind),
     OpenNamespace(Namespace),
 }
@@ -123,7 +130,9 @@ pub struct TerminalSize {
 /// How a spawn is going, in any order. The socket closes once the program is running.
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Progress {
-    Forked { pid: i32 },
+    Forked {
+        pid: i32,
+    },
     /// Carries the terminal's master.
     Terminal,
     Failed(SpawnFailure),

@@ -129,7 +129,7 @@ impl Container {
         let container = Self(Arc::new(Inner {
             site,
             init: worker.0,
-            pidfd: AsyncFd::with_interest(pidfd, Interest::READABLE).step("watching init")?,
+            pidfd: crate::watch(pidfd, Interest::READABLE).step("watching init")?,
             upper,
             mounts: Mutex::new(mounted),
             exits: Mutex::new(Some(HashMap::new())),

@@ -13,8 +13,15 @@ use tokio::io::unix::AsyncFd;
 use crate::error::{Error, Result, Step};
 
 /// Makes a descriptor non-blocking, and registers it with the async runtime.
-pub fn watch<T: AsFd + AsRawFd>(descriptor: T, interest: Interest) -> io::Result<AsyncFd<T>> {
+pub fn watch<T>(descriptor: T, interest: Interest) -> io::Result<AsyncFd<T>>
+where
+    T: AsFd + AsRawFd + Into<OwnedFd>,
+{
     rustix::io::ioctl_fionbio(&descriptor, true)?;
+    #[allow(
+        deprecated,
+        reason = "unsound only for a value that does not own its descriptor"
+    )]
     AsyncFd::with_interest(descriptor, interest)
 }
 

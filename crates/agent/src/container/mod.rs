@@ -103,9 +103,10 @@ fn mount_overlays(stage: &mut Stage, setup: &Setup) -> Result<(PathBuf, Vec<Owne
 
     let mut tops: Vec<(&Mount, TopLayer)> = Vec::new();
     for mount in &setup.mounts {
-        let enclosing = tops.iter().rev().find_map(|(outer, top)| {
-            Some((top, mount.target.strip_prefix(&outer.target).ok()?))
-        });
+        let enclosing = tops
+            .iter()
+            .rev()
+            .find_map(|(outer, top)| Some((top, mount.target.strip_prefix(&outer.target).ok()?)));
         let (holder, path) = enclosing.unwrap_or((&top, &mount.target));
         holder.add_directory(path)?;
         let own_top = TopLayer::new(stage.new_directory()?, &mount.overlay.layers);

@@ -19,7 +19,8 @@ pub fn set_propagation(kind: MsFlags) -> Result<()> {
 }
 
 pub fn filesystem(kind: &str, target: &Path, flags: MsFlags, options: &str) -> Result<()> {
-    mount(Some(kind), target, Some(kind), flags, Some(options)).step(format_args!("mounting {kind}"))
+    mount(Some(kind), target, Some(kind), flags, Some(options))
+        .step(format_args!("mounting {kind}"))
 }
 
 pub fn bind(source: &Path, target: &Path) -> Result<()> {

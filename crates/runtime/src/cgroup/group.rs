@@ -78,7 +78,9 @@ impl Group {
     pub fn for_agent(&self) -> Cgroup {
         let named = self.folders.iter();
         let mut named = named.map(|(name, folder)| (name.to_string(), folder.clone()));
-        if self.unified && let Some((_, folder)) = named.next() {
+        if self.unified
+            && let Some((_, folder)) = named.next()
+        {
             return Cgroup::V2(folder);
         }
         Cgroup::V1(named.collect())

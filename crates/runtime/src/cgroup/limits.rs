@@ -23,7 +23,11 @@ pub fn memory(group: &Path, unified: bool, bytes: u64) -> Result<()> {
     let (file, swap_file, swap) = match unified {
         true => ("memory.max", "memory.swap.max", 0),
         // On v1 the second limit is for memory and swap together.
-        false => ("memory.limit_in_bytes", "memory.memsw.limit_in_bytes", bytes),
+        false => (
+            "memory.limit_in_bytes",
+            "memory.memsw.limit_in_bytes",
+            bytes,
+        ),
     };
     confirm(group, file, bytes, controller.set_limit(bytes as i64))?;
     if group.join(swap_file).exists() {
@@ -39,7 +43,11 @@ pub fn memory(group: &Path, unified: bool, bytes: u64) -> Result<()> {
 pub fn cpu_quota(group: &Path, unified: bool, cores: f64) -> Result<()> {
     let quota = ((cores * CPU_PERIOD).round() as u64).clamp(MIN_CPU_QUOTA, 1 << 40);
     let controller = CpuController::new(group.into(), group.into(), unified);
-    let file = if unified { "cpu.max" } else { "cpu.cfs_quota_us" };
+    let file = if unified {
+        "cpu.max"
+    } else {
+        "cpu.cfs_quota_us"
+    };
     let set = controller.set_cfs_quota(quota as i64);
     // v1 refuses a quota above an ancestor's, which then is the one that binds.
     let tighter = |above: &Path| {
@@ -69,7 +77,12 @@ pub fn pids(group: &Path, unified: bool, count: u64) -> Result<()> {
     confirm(group, "pids.max", count, set)
 }
 
-fn confirm(group: &Path, file: &str, value: u64, set: cgroups_rs::fs::error::Result<()>) -> Result<()> {
+fn confirm(
+    group: &Path,
+    file: &str,
+    value: u64,
+    set: cgroups_rs::fs::error::Result<()>,
+) -> Result<()> {
     let cause = match set {
         Ok(()) if files::number(group, file) == Some(value) => return Ok(()),
         Ok(()) => format!("it reads {:?}", files::read(group, file).trim()),

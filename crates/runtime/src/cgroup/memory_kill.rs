@@ -54,7 +54,7 @@ impl Watch {
             group: group.to_owned(),
             unified,
             limit,
-            notices: AsyncFd::with_interest(notices, interest).step("watching for memory kills")?,
+            notices: crate::watch(notices, interest).step("watching for memory kills")?,
             interest,
             seen: OnceLock::new(),
         })
@@ -103,7 +103,10 @@ impl Watch {
     }
 
     fn reached_limit(&self) -> bool {
-        let peaks = ["memory.max_usage_in_bytes", "memory.memsw.max_usage_in_bytes"];
+        let peaks = [
+            "memory.max_usage_in_bytes",
+            "memory.memsw.max_usage_in_bytes",
+        ];
         let peak = peaks.map(|file| files::number(&self.group, file).unwrap_or(0));
         (self.limit).is_some_and(|limit| peak[0].max(peak[1]) + LARGEST_CHARGE >= limit)
     }

@@ -192,6 +192,8 @@ pub fn clear_recorded(name: &str, scratch: &Path) -> Result<()> {
         let problem = format!("{} is from another version of sandlot", scratch.display());
         return Err(Error::Invalid(problem));
     }
-    let mut own = groups.iter().filter(|path| path.ends_with(group_name(name)));
+    let mut own = groups
+        .iter()
+        .filter(|path| path.ends_with(group_name(name)));
     own.try_for_each(|group| files::remove(group))
 }

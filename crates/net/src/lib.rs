@@ -1,1 +1,43 @@
 //! Egress policy, proxy, DNS and tunnels.
+//!
+//! A sandbox's network namespace has no link to the host. The runtime opens sockets inside it and
+//! passes them out; through them the daemon sets the namespace up (`kernel`), carries the
+//! connections that the `policy` allows (`outbound`) and lets clients in (`inbound`).
+
+mod attempts;
+mod error;
+mod host;
+mod inbound;
+mod kernel;
+mod link;
+mod network;
+mod outbound;
+mod policy;
+mod relay;
+mod settings;
+
+pub use attempts::Attempt;
+pub use error::{Error, ErrorKind, Result};
+pub use inbound::{ConnectToken, PortKind, PortSpec, Tunnel};
+pub use ipnet::IpNet;
+pub use link::Link;
+pub use network::{Network, NetworkConfig};
+pub use policy::{Allowlist, Egress};
+
+/// Open connections of one sandbox, in each direction.
+const MAX_CONNECTIONS: usize = 1024;
+
+/// How long connections outlive their sandbox, so that its last bytes arrive.
+const DRAIN_TIME: std::time::Duration = std::time::Duration::from_secs(2);
+
+/// The pause after a failed `accept`, which would otherwise spin while descriptors are short.
+const ACCEPT_BACKOFF: std::time::Duration = std::time::Duration::from_millis(50);
+
+/// The cryptography behind all of the daemon's TLS.
+#[expect(
+    deprecated,
+    reason = "ring lacks post-quantum key exchange, but builds anywhere"
+)]
+pub fn crypto_provider() -> rustls::crypto::CryptoProvider {
+    rustls::crypto::ring::default_provider()
+}

@@ -1,0 +1,136 @@
+//! One sandbox's way in: tunnels, and the HTTP proxy behind connect tokens.
+
+mod authority;
+mod connect;
+mod front;
+mod token;
+mod tunnel;
+
+use std::io;
+use std::net::{Ipv4Addr, SocketAddr};
+use std::sync::Arc;
+
+use sandlot_runtime::{SocketKind, SocketSource};
+use tokio::net::{TcpListener, TcpSocket, TcpStream};
+use tokio::sync::{OnceCell, watch};
+use tokio::time::sleep;
+use tokio_util::sync::CancellationToken;
+
+use crate::relay::{Pipes, prepare};
+use crate::{ACCEPT_BACKOFF, DRAIN_TIME, MAX_CONNECTIONS};
+pub(crate) use authority::Authority;
+pub use connect::ConnectToken;
+pub(crate) use front::Front;
+pub use tunnel::{PortKind, PortSpec, Tunnel};
+
+pub(crate) struct Inbound {
+    sockets: SocketSource,
+    front: Arc<Front>,
+    pipes: Pipes,
+    open: watch::Sender<usize>,
+    gate: OnceCell<Arc<connect::Gate>>,
+    closed: CancellationToken,
+}
+
+/// One of a sandbox's open connections.
+struct Slot(watch::Sender<usize>);
+
+impl Slot {
+    fn take(open: &watch::Sender<usize>) -> Option<Self> {
+        let taken = open.send_if_modified(|count| {
+            let has_room = *count < MAX_CONNECTIONS;
+            *count += usize::from(has_room);
+            has_room
+        });
+        taken.then(|| Self(open.clone()))
+    }
+}
+
+impl Drop for Slot {
+    fn drop(&mut self) {
+        self.0.send_modify(|count| *count -= 1);
+    }
+}
+
+impl Inbound {
+    pub fn new(
+        sockets: SocketSource,
+        front: Arc<Front>,
+        pipes: Pipes,
+        closed: CancellationToken,
+    ) -> Arc<Self> {
+        Arc::new(Self {
+            sockets,
+            front,
+            pipes,
+            open: watch::Sender::new(0),
+            gate: OnceCell::new(),
+            closed,
+        })
+    }
+
+    pub fn open_connections(&self) -> watch::Receiver<usize> {
+        self.open.subscribe()
+    }
+
+    pub async fn dial(&self, port: u16) -> io::Result<TcpStream> {
+        let stream = self
+            .socket_inside()
+            .await?
+            .connect((Ipv4Addr::LOCALHOST, port).into())
+            .await?;
+        // With nothing listening, a socket that draws the same port for itself connects to itself.
+        if stream.local_addr()?.port() == port {
+            prepare(&stream)?;
+            return Err(io::ErrorKind::ConnectionRefused.into());
+        }
+        stream.set_nodelay(true)?;
+        Ok(stream)
+    }
+
+    pub async fn listen_inside(&self) -> io::Result<TcpListener> {
+        let socket = self.socket_inside().await?;
+        socket.bind(SocketAddr::from((Ipv4Addr::LOCALHOST, 0)))?;
+        socket.listen(MAX_CONNECTIONS as u32)
+    }
+
+    async fn socket_inside(&self) -> io::Result<TcpSocket> {
+        let socket = self
+            .sockets
+            .open(SocketKind::Tcp)
+            .await
+            .map_err(io::Error::other)?;
+        rustix::io::ioctl_fionbio(&socket, true)?;
+        Ok(TcpSocket::from_std_stream(socket.into()))
+    }
+
+    /// Hands each of `listener`'s connections to `carry`, until the sandbox ends.
+    fn serve<F>(
+        self: &Arc<Self>,
+        listener: TcpListener,
+        carry: impl Fn(Arc<Self>, TcpStream) -> F + Send + 'static,
+    ) where
+        F: Future<Output = io::Result<()>> + Send + 'static,
+    {
+        let this = self.clone();
+        tokio::spawn(self.closed.clone().run_until_cancelled_owned(async move {
+            loop {
+                let Ok((client, _)) = listener.accept().await else {
+                    sleep(ACCEPT_BACKOFF).await;
+                    continue;
+                };
+                let Some(slot) = Slot::take(&this.open) else {
+                    continue;
+                };
+                let (carried, closed) = (carry(this.clone(), client), this.closed.clone());
+                tokio::spawn(async move {
+                    let _slot = slot;
+                    tokio::select! {
+                        _ = carried => {}
+                        () = async { closed.cancelled().await; sleep(DRAIN_TIME).await } => {}
+                    }
+                });
+            }
+        }));
+    }
+}

@@ -1,0 +1,137 @@
+//! What a sandbox asks for.
+
+use std::fmt;
+use std::net::{IpAddr, Ipv4Addr};
+
+use ipnet::{IpNet, Ipv4Net};
+
+use crate::{Error, Result};
+
+/// Each range can become an nftables rule, and all rules must fit in one netlink message.
+const MAX_ENTRIES: usize = 1000;
+const MAX_DOMAIN_LENGTH: usize = 253;
+const MAX_LABEL_LENGTH: usize = 63;
+
+/// Where a sandbox may connect, within what the daemon's own flags allow.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub enum Egress {
+    #[default]
+    Open,
+    /// No connections and no DNS, for the sandbox's whole life.
+    Blocked,
+    /// Open, with private ranges and the host's mirror settings.
+    Build,
+    Only(Allowlist),
+}
+
+/// Address ranges on any port, and domains for TLS on port 443. Empty, it allows nothing.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Allowlist {
+    pub(super) ranges: Vec<Ipv4Net>,
+    pub(super) domains: Vec<Domain>,
+    pub(super) filters_dns: bool,
+}
+
+impl Allowlist {
+    pub fn parse(cidrs: &[impl AsRef<str>], domains: &[impl AsRef<str>]) -> Result<Self> {
+        let count = cidrs.len() + domains.len();
+        if count > MAX_ENTRIES {
+            return Err(Error::TooMany {
+                what: "CIDRs and domains",
+                count,
+                limit: MAX_ENTRIES,
+            });
+        }
+        Ok(Self {
+            ranges: cidrs
+                .iter()
+                .map(|cidr| parse_range(cidr.as_ref()))
+                .collect::<Result<_>>()?,
+            domains: domains
+                .iter()
+                .map(|name| Domain::parse(name.as_ref()))
+                .collect::<Result<_>>()?,
+            filters_dns: false,
+        })
+    }
+
+    /// Checks ranges of clients, which may be IPv6 as well.
+    pub fn check_inbound(cidrs: &[String]) -> Result<()> {
+        cidrs.iter().try_for_each(|cidr| match parse_range(cidr) {
+            Ok(_) | Err(Error::Ipv6Cidr(_)) => Ok(()),
+            Err(error) => Err(error),
+        })
+    }
+
+    /// Lets only the listed domains resolve.
+    pub fn filtering_dns(self) -> Self {
+        Self {
+            filters_dns: true,
+            ..self
+        }
+    }
+
+    pub(super) fn range_of(&self, address: Ipv4Addr) -> Option<Ipv4Net> {
+        self.ranges
+            .iter()
+            .copied()
+            .find(|range| range.contains(&address))
+    }
+
+    pub(super) fn domain_of(&self, name: &str) -> Option<&Domain> {
+        self.domains.iter().find(|domain| domain.matches(name))
+    }
+}
+
+fn parse_range(text: &str) -> Result<Ipv4Net> {
+    match text
+        .parse()
+        .or_else(|_| text.parse::<IpAddr>().map(IpNet::from))
+    {
+        Ok(IpNet::V4(range)) => Ok(range.trunc()),
+        Ok(IpNet::V6(_)) => Err(Error::Ipv6Cidr(quote(text))),
+        Err(_) => Err(Error::InvalidCidr(quote(text))),
+    }
+}
+
+fn quote(entry: &str) -> String {
+    entry.escape_debug().take(MAX_DOMAIN_LENGTH).collect()
+}
+
+/// `example.com`, `*.example.com` (any depth below it, but not itself) or `*`, in lower case.
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct Domain(String);
+
+impl Domain {
+    fn parse(text: &str) -> Result<Self> {
+        let is_label = |label: &str| {
+            (1..=MAX_LABEL_LENGTH).contains(&label.len())
+                && label.trim_matches('-') == label
+                && label
+                    .bytes()
+                    .all(|byte| byte.is_ascii_alphanumeric() || byte == b'-')
+        };
+        let name = text.strip_prefix("*.").unwrap_or(text);
+        let is_name =
+            name.len() <= MAX_DOMAIN_LENGTH && name.contains('.') && name.split('.').all(is_label);
+        if text == "*" || is_name {
+            Ok(Self(text.to_ascii_lowercase()))
+        } else {
+            Err(Error::InvalidDomain(quote(text)))
+        }
+    }
+
+    /// `name` is in lower case, with no final dot.
+    fn matches(&self, name: &str) -> bool {
+        match self.0.strip_prefix('*') {
+            Some(suffix) => name.len() > suffix.len() && name.ends_with(suffix),
+            None => name == self.0,
+        }
+    }
+}
+
+impl fmt::Display for Domain {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.fmt(formatter)
+    }
+}

@@ -1,0 +1,76 @@
+//! `ADD URL`. The daemon downloads it, and may reach only what a build step could.
+
+use std::time::Duration;
+
+use futures::StreamExt;
+use reqwest::{Client, Url, header, redirect};
+
+use crate::error::with_causes;
+use crate::progress::BuildLog;
+use crate::store::Staged;
+use crate::{Error, Images, Result};
+
+const MAX_REDIRECTS: usize = 10;
+const TIMEOUT: Duration = Duration::from_secs(60);
+
+impl Images {
+    pub(crate) async fn download(&self, url: &str, log: &BuildLog) -> Result<Staged> {
+        if self.0.config.offline {
+            return Err(Error::Failed("--offline forbids downloads".into()));
+        }
+        let bad_url = |error| Error::Invalid(format!("the URL is not valid: {error}"));
+        let mut url = Url::parse(url).map_err(bad_url)?;
+        log.announce(&format!(
+            "downloading from {}",
+            url.host_str().unwrap_or_default()
+        ));
+        // Redirects are followed here, so that the policy sees every host.
+        for _ in 0..=MAX_REDIRECTS {
+            let response = self.client_for(&url).await?.get(url.clone()).send().await;
+            let response = response
+                .and_then(|r| r.error_for_status())
+                .map_err(failed)?;
+            let location = response
+                .headers()
+                .get(header::LOCATION)
+                .and_then(|l| l.to_str().ok());
+            match location.filter(|_| response.status().is_redirection()) {
+                Some(location) => url = url.join(location).map_err(bad_url)?,
+                None => {
+                    let content = response.bytes_stream().map(|chunk| chunk.map_err(failed));
+                    return Ok(self.stage_stream(content, (), |(), _| {}).await?.0);
+                }
+            }
+        }
+        Err(Error::Failed(format!(
+            "the URL redirects more than {MAX_REDIRECTS} times"
+        )))
+    }
+
+    async fn client_for(&self, url: &Url) -> Result<Client> {
+        let host = url
+            .host_str()
+            .unwrap_or_default()
+            .trim_matches(['[', ']'])
+            .to_owned();
+        let port = url.port_or_known_default().unwrap_or_default();
+        let addresses = self.0.network.resolve_for_build(&host, port).await?;
+        self.blocking(move |_| {
+            let builder = Client::builder().redirect(redirect::Policy::none());
+            let builder = builder.connect_timeout(TIMEOUT).read_timeout(TIMEOUT);
+            let builder = builder.user_agent(concat!("sandlot/", env!("CARGO_PKG_VERSION")));
+            builder
+                .resolve_to_addrs(&host, &addresses)
+                .build()
+                .map_err(failed)
+        })
+        .await
+    }
+}
+
+fn failed(error: reqwest::Error) -> Error {
+    Error::Failed(format!(
+        "the download failed: {}",
+        with_causes(&error.without_url())
+    ))
+}

@@ -1,0 +1,214 @@
+//! Makes stand-ins, with the host's own tools and package mirrors.
+
+use std::collections::BTreeMap;
+use std::io;
+use std::process::Stdio;
+
+use futures::FutureExt;
+use futures::future::BoxFuture;
+use rustix::process::{Pid, Signal};
+use tokio::process::Command;
+
+use super::Located;
+use super::recipe::{Conda, Debian, Recipe};
+use crate::error::Context;
+use crate::image::{Record, image_id};
+use crate::progress::BuildLog;
+use crate::reference::Reference;
+use crate::store::pipe;
+use crate::{Error, Image, Images, Layers, Origin, Pull, Result, key_of, random_key};
+
+const DEBIAN_MIRROR: &str = "http://deb.debian.org/debian";
+
+impl Images {
+    pub(crate) async fn locate_stand_in(&self, name: &str) -> Result<Option<Located>> {
+        // The first call compiles the recipes' patterns.
+        let name = name.to_owned();
+        let Some(recipe) = self.blocking(move |_| Ok(Recipe::find(&name))).await? else {
+            return Ok(None);
+        };
+        Ok(Some(match self.stored_stand_in(&recipe).await? {
+            Some(image) => Located::Ready(image.into()),
+            None if self.0.config.offline => {
+                return Err(Error::NotFound(format!(
+                    "the image {0} is not in the store, and --offline forbids pulling it or making \
+                     a stand-in. Bring it from another machine with `sandlot image save` and \
+                     `sandlot image load`, or use `sandlot image import {0} FILE`",
+                    recipe.wanted
+                )));
+            }
+            None => Located::StandIn(Box::new(recipe)),
+        }))
+    }
+
+    /// Whether there was one.
+    pub(crate) async fn forget_stand_in(&self, reference: &Reference) -> Result<bool> {
+        match Recipe::find(&reference.to_string()) {
+            Some(recipe) => self.unpoint(recipe.stored_as()).await,
+            None => Ok(false),
+        }
+    }
+
+    async fn stored_stand_in(&self, recipe: &Recipe) -> Result<Option<Image>> {
+        let image = self.follow(&recipe.stored_as()).await?;
+        let stand_ins = vec![recipe.sentence()];
+        Ok(image.map(|image| Image { stand_ins, ..image }))
+    }
+
+    /// Boxed, because a recipe may start from another stand-in.
+    pub(super) fn make_stand_in<'a>(
+        &'a self,
+        recipe: &'a Recipe,
+        log: &'a BuildLog,
+    ) -> BoxFuture<'a, Result<Image>> {
+        let failed =
+            |e: Error| e.during(format_args!("cannot make a stand-in for {}", recipe.wanted));
+        self.follow_recipe(recipe, log)
+            .map(move |made| made.map_err(failed))
+            .boxed()
+    }
+
+    async fn follow_recipe(&self, recipe: &Recipe, log: &BuildLog) -> Result<Image> {
+        let name = recipe.stored_as();
+        let _turn = self.turn(&key_of(&name), Some(log)).await?;
+        if let Some(image) = self.stored_stand_in(recipe).await? {
+            return Ok(image);
+        }
+        log.announce(&format!(
+            "making a stand-in for {}; this happens once",
+            recipe.wanted
+        ));
+        let packages = match (&recipe.debian, &recipe.conda) {
+            (Some(debian), _) => self.bootstrap_debian(debian, log).await?,
+            (_, Some(conda)) => self.install_conda(conda, log).await?,
+            (None, None) => Layers::default(),
+        };
+        let bases = BTreeMap::from([("packages".to_owned(), Image::unrecorded(packages))]);
+        let image = self
+            .build_recipe(&recipe.dockerfile, bases, Pull::Never, log)
+            .await?;
+        let record = Record {
+            stand_ins: vec![recipe.sentence()],
+            ..Record::new(image_id(&random_key()), Origin::StandIn, image.config)
+        };
+        self.commit(record, image.held, Some(name)).await
+    }
+
+    async fn bootstrap_debian(&self, debian: &Debian, log: &BuildLog) -> Result<Layers> {
+        let mirror = hosts_debian_mirror().await.unwrap_or(DEBIAN_MIRROR.into());
+        let mut command = Command::new("mmdebstrap");
+        if rustix::process::geteuid().is_root() {
+            // Its mounts then end with it, even if it is killed.
+            command.arg("--mode=unshare");
+        }
+        // With the mirror written as a whole line, mmdebstrap adds no others.
+        command.args(&debian.options).args([&debian.suite, "-"]);
+        command.arg(format!("deb {mirror} {} main", debian.suite));
+        let (reader, writer) = pipe()?;
+        command.stdout(writer);
+        let stage = self.blocking(|store| {
+            let mut staging = store.staging()?;
+            zstd::stream::copy_encode(reader, &mut staging, 1).cannot("store the packages")?;
+            Ok(staging.finish())
+        });
+        let install = "`apt install mmdebstrap debian-archive-keyring`";
+        let (staged, ()) = tokio::try_join!(stage, run_tool(command, install, log))?;
+        let archive = self
+            .blocking(move |store| store.add_archive(&staged))
+            .await?;
+        let mut layers = Layers::default();
+        self.push_archive(&mut layers, &archive).await?;
+        Ok(layers)
+    }
+
+    async fn install_conda(&self, conda: &Conda, log: &BuildLog) -> Result<Layers> {
+        let scratch = self.draft(&Layers::default()).await?;
+        let folder = &scratch.target.into;
+        let mut command = Command::new("micromamba");
+        // The scratch folder would stay in the user's list of environments.
+        command.env("CONDA_REGISTER_ENVS", "false");
+        command.args([
+            "create",
+            "--yes",
+            "--quiet",
+            "--always-copy",
+            "--override-channels",
+        ]);
+        command.args([
+            "--channel",
+            "conda-forge",
+            "--relocate-prefix",
+            &conda.prefix,
+        ]);
+        command
+            .arg("--prefix")
+            .arg(folder)
+            .args(&conda.packages)
+            .stdout(Stdio::null());
+        run_tool(command, "your package manager, or from conda-forge", log).await?;
+        // It names the scratch folder and the host's mirror.
+        _ = tokio::fs::remove_dir_all(folder.join("conda-meta")).await;
+        self.copy_folder(folder, &conda.prefix).await
+    }
+}
+
+/// The mirror that the host's own apt takes Debian from, if the host is a Debian.
+async fn hosts_debian_mirror() -> Option<String> {
+    let query = ["indextargets", "--format", "$(REPO_URI)", "Label: Debian"];
+    let output = Command::new("apt-get").args(query).output().await.ok()?;
+    let mirrors = String::from_utf8(output.stdout).ok()?;
+    mirrors
+        .lines()
+        .find(|url| url.starts_with("http"))
+        .map(str::to_owned)
+}
+
+/// Asks a tool's whole process group to clean up and end, if the build is dropped before it has.
+struct StopOnDrop(Option<Pid>);
+
+impl Drop for StopOnDrop {
+    fn drop(&mut self) {
+        if let Some(group) = self.0 {
+            _ = rustix::process::kill_process_group(group, Signal::TERM);
+        }
+    }
+}
+
+async fn run_tool(mut command: Command, install_with: &str, log: &BuildLog) -> Result<()> {
+    let tool = command
+        .as_std()
+        .get_program()
+        .to_string_lossy()
+        .into_owned();
+    log.announce(&format!("running {tool}"));
+    let spawned = command
+        .stdin(Stdio::null())
+        .stderr(Stdio::piped())
+        .process_group(0)
+        .spawn();
+    // The command holds a copy of the tool's stdout, whose reader waits for the end.
+    drop(command);
+    let mut child = match spawned {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => {
+            return Err(Error::Unsupported(format!(
+                "it needs the host tool {tool}, which is not on PATH. Install it with \
+                 {install_with}, or provide the real image through a registry or `sandlot image import`"
+            )));
+        }
+        child => child.cannot(format_args!("start {tool}"))?,
+    };
+    let mut group = StopOnDrop(child.id().and_then(|id| Pid::from_raw(id as i32)));
+    let start = log.position();
+    if let Some(stderr) = child.stderr.take() {
+        log.follow(stderr, str::to_owned).await;
+    }
+    let status = child.wait().await.cannot(format_args!("wait for {tool}"))?;
+    group.0 = None;
+    match status.success() {
+        true => Ok(()),
+        false => Err(Error::Failed(format!(
+            "{tool} ended with {status}:\n{}",
+            log.tail(start)
+        ))),
+    }
+}

@@ -1,0 +1,204 @@
+//! `image save` and `image load`: the whole store as one tar, for any machine and any id mapping.
+//!
+//! The tar holds the index as JSON, then each layer as `archives/SHA256`.
+
+use std::collections::{HashMap, HashSet};
+use std::fs::File;
+use std::io::{BufReader, BufWriter, Read, Write};
+use std::path::{Path, PathBuf};
+
+use sandlot_tree::{Dialect, Request};
+use serde::{Deserialize, Serialize};
+
+use super::{Archive, Layer, Ref, RefKind, Store, StoredArchive, append_file, decompress};
+use crate::error::Context;
+use crate::image::Record;
+use crate::progress::tell_stderr;
+use crate::{Error, Images, Result, reference};
+
+const INDEX_NAME: &str = "sandlot-images.json";
+const FORMAT_VERSION: u32 = 1;
+const MAX_INDEX_BYTES: u64 = 256 << 20;
+
+#[derive(Serialize, Deserialize)]
+struct SavedIndex {
+    version: u32,
+    images: Vec<Record>,
+    names: Vec<(Ref, String)>,
+}
+
+/// A layer's archive, kept in place until the save has ended.
+enum Packed {
+    Stored(StoredArchive),
+    Scratch(tempfile::TempPath),
+}
+
+impl Packed {
+    fn path(&self) -> &Path {
+        match self {
+            Self::Stored(archive) => &archive.path,
+            Self::Scratch(path) => path,
+        }
+    }
+}
+
+impl Images {
+    /// Returns how many images were saved. An existing file is replaced only by a whole one.
+    pub async fn save(&self, file: &Path) -> Result<usize> {
+        let folder = std::path::absolute(file).cannot("find the current folder")?;
+        let folder = folder.parent().map(PathBuf::from).unwrap_or_default();
+        let writing = format!("write {}", file.display());
+        let action = writing.clone();
+        let out = self
+            .blocking(move |_| tempfile::NamedTempFile::new_in(folder).cannot(action))
+            .await?;
+
+        let (records, refs) = self.blocking(|store| store.index.contents()).await?;
+        let mut packed: HashMap<String, Option<(Archive, Packed)>> = HashMap::new();
+        let mut images = Vec::new();
+        for mut record in records.into_iter().filter(|record| self.can_see(record)) {
+            for layer in &mut record.layers {
+                if !packed.contains_key(&layer.id) {
+                    packed.insert(layer.id.clone(), self.pack(layer).await?);
+                }
+                layer.archive = packed[&layer.id]
+                    .as_ref()
+                    .map(|(archive, _)| archive.clone());
+            }
+            match record.layers.iter().all(|layer| layer.archive.is_some()) {
+                true => images.push(record),
+                false => tell_stderr(&format!(
+                    "leaving out {}, which was made under another mapping of user ids",
+                    record.id
+                )),
+            }
+        }
+        let saved: HashSet<_> = images.iter().map(|image| &image.id).collect();
+        let of_a_fresh_run =
+            |kind: &RefKind| matches!(kind, RefKind::Published { scope, .. } if !scope.is_empty());
+        let refs = refs
+            .into_iter()
+            .filter(|row| saved.contains(&row.image) && !of_a_fresh_run(&row.name.kind));
+        let index = SavedIndex {
+            version: FORMAT_VERSION,
+            names: refs.map(|row| (row.name, row.image)).collect(),
+            images,
+        };
+
+        let file = file.to_owned();
+        self.blocking(move |_| {
+            let mut tar = tar::Builder::new(BufWriter::with_capacity(1 << 20, out.as_file()));
+            let json = serde_json::json!(index).to_string();
+            append_file(
+                &mut tar,
+                INDEX_NAME,
+                0o644,
+                json.len() as u64,
+                json.as_bytes(),
+            )?;
+            let archives = packed.values().flatten();
+            let archives: HashMap<_, _> = archives
+                .map(|(a, packed)| (&a.hash, packed.path()))
+                .collect();
+            for (hash, path) in archives {
+                let content = File::open(path).cannot("read a layer")?;
+                let size = content.metadata().cannot("read a layer")?.len();
+                append_file(&mut tar, &format!("archives/{hash}"), 0o644, size, content)?;
+            }
+            tar.into_inner()
+                .and_then(|mut out| out.flush())
+                .cannot(&writing)?;
+            out.persist(file).map_err(|e| e.error).cannot(&writing)?;
+            Ok(index.images.len())
+        })
+        .await
+    }
+
+    async fn pack(&self, layer: &Layer) -> Result<Option<(Archive, Packed)>> {
+        if let Some(archive) = layer.archive.clone() {
+            let hash = archive.hash.clone();
+            if let Some(stored) = self.blocking(move |store| store.archive(&hash)).await? {
+                return Ok(Some((archive, Packed::Stored(stored))));
+            }
+        }
+        let Some(tree) = self.open_layers(std::slice::from_ref(layer)).await? else {
+            return Ok(None);
+        };
+        let layer = tree.paths[0].clone();
+        let compress = |store: &Store, tar| {
+            let mut staging = store.staging()?;
+            zstd::stream::copy_encode(tar, &mut staging, 1).cannot("pack a layer")?;
+            Ok(staging.finish())
+        };
+        let ((), staged) = self
+            .drain_worker(&Request::Pack { layer }, compress)
+            .await?;
+        let archive = Archive {
+            hash: staged.hash,
+            dialect: Dialect::Native,
+        };
+        Ok(Some((archive, Packed::Scratch(staged.path))))
+    }
+
+    /// Returns how many images were loaded. Their layers are unpacked by their first use.
+    pub async fn load(&self, file: &Path) -> Result<usize> {
+        let path = file.to_owned();
+        let loaded = self.blocking(move |store| store.load(&path)).await;
+        loaded.map_err(|error| error.during(format_args!("cannot load {}", file.display())))
+    }
+}
+
+impl Store {
+    fn load(&self, file: &Path) -> Result<usize> {
+        let content = File::open(file).and_then(decompress).cannot("open it")?;
+        let mut tar = tar::Archive::new(content);
+        let mut members = tar.entries().cannot("read it")?;
+        let index = match members.next() {
+            Some(Ok(first)) if *first.path_bytes() == *INDEX_NAME.as_bytes() => read_index(first)?,
+            _ => {
+                return Err(Error::Invalid(
+                    "it was not made by `sandlot image save`; other archives go to \
+                     `sandlot image import TAG FILE`"
+                        .into(),
+                ));
+            }
+        };
+        let layers = index.images.iter().flat_map(|image| &image.layers);
+        let mut wanted: HashSet<_> = layers.flat_map(|l| &l.archive).map(|a| &a.hash).collect();
+        let mut held = Vec::new();
+        for member in members {
+            let staged = self.stage(member.cannot("read it")?)?;
+            if wanted.remove(&staged.hash) {
+                held.push(self.add_archive(&staged)?);
+            }
+        }
+        if let Some(hash) = wanted.iter().next() {
+            return Err(Error::Invalid(format!(
+                "it is cut short or damaged: the layer {hash} is missing"
+            )));
+        }
+        self.index.put(&index.images, &index.names)?;
+        Ok(index.images.len())
+    }
+}
+
+fn read_index(member: impl Read) -> Result<SavedIndex> {
+    let damaged =
+        |cause: &dyn std::fmt::Display| Error::Invalid(format!("its index is damaged: {cause}"));
+    let json: serde_json::Value =
+        serde_json::from_reader(BufReader::new(member.take(MAX_INDEX_BYTES)))
+            .map_err(|error| damaged(&error))?;
+    if json["version"] != FORMAT_VERSION {
+        return Err(Error::Unsupported(format!(
+            "it has format {}, and this sandlot reads format {FORMAT_VERSION}; upgrade sandlot",
+            json["version"]
+        )));
+    }
+    let index: SavedIndex = serde_json::from_value(json).map_err(|error| damaged(&error))?;
+    // A layer's id becomes a folder's name.
+    let mut layers = index.images.iter().flat_map(|image| &image.layers);
+    match layers.find(|layer| !reference::is_hex(&layer.id, 32) || layer.archive.is_none()) {
+        Some(layer) => Err(damaged(&format!("{:?} is not a layer", layer.id))),
+        None => Ok(index),
+    }
+}

@@ -11,13 +11,16 @@ mod failure;
 mod init;
 pub mod launcher;
 pub mod protocol;
+pub mod tool;
 mod worker;
 
 pub use failure::Failure;
 
+/// The name under which the agent acts as the launcher.
+pub const LAUNCHER_NAME: &str = "sandlot-agent";
 /// The folder that holds the filesystem tool in every container.
 pub const TOOL_DIRECTORY: &str = "__modal/.bin";
-/// The name under which the agent acts as the filesystem tool.
+/// The name by which SDKs run the filesystem tool.
 pub const TOOL_NAME: &str = "modal-sandbox-fs-tools";
 /// How many user and group ids a container has, unless it has just one.
 pub const ID_COUNT: u32 = 65_536;

@@ -1,5 +1,11 @@
 use std::process::ExitCode;
 
+use sandlot_agent::{LAUNCHER_NAME, launcher, tool};
+
 fn main() -> ExitCode {
-    sandlot_agent::launcher::run()
+    let mut arguments = std::env::args_os();
+    match arguments.next() {
+        Some(name) if name == LAUNCHER_NAME => launcher::run(),
+        _ => tool::run(&arguments.next().unwrap_or_default()),
+    }
 }

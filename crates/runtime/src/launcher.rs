@@ -10,7 +10,7 @@ use std::time::Duration;
 
 use rustix::fs::{MemfdFlags, SealFlags, fcntl_add_seals, memfd_create};
 use sandlot_agent::protocol::Job;
-use sandlot_agent::{TOOL_DIRECTORY, TOOL_NAME};
+use sandlot_agent::{LAUNCHER_NAME, TOOL_DIRECTORY, TOOL_NAME};
 use serde::de::DeserializeOwned;
 use tokio::process::{Child, Command};
 use tokio::sync::Mutex;
@@ -53,7 +53,7 @@ impl Launcher {
         let program = sealed_agent().step("loading the agent into memory")?;
         let (link, theirs) = Link::pair()?;
         let process = Command::new(format!("/proc/self/fd/{}", program.as_raw_fd()))
-            .arg0("sandlot-agent")
+            .arg0(LAUNCHER_NAME)
             .env_clear()
             // Ctrl-C is for the daemon, which ends its sandboxes in good order.
             .process_group(0)

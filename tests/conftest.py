@@ -4,11 +4,12 @@ Importing `support` cuts this process off from every server. A daemon fixture th
 """
 
 import fcntl
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 
 import pytest
 
 from support import BUILD_DIR, Daemon, Host, Identity, available_identities
+from support.daemon import lent
 from support.markers import applies
 
 
@@ -21,17 +22,6 @@ def pytest_terminal_summary(terminalreporter):
     if missing := [mode for mode in Identity if mode not in available_identities()]:
         modes = ", ".join(missing)
         terminalreporter.write_line(f"Identity modes not covered, as they need root: {modes}")
-
-
-@contextmanager
-def lent(daemon: Daemon):
-    """A shared daemon for the length of one test. pytest shows what it logged, on a failure."""
-    logged_before = len(daemon.log())
-    try:
-        yield daemon.use()
-        daemon.end_test()
-    finally:
-        print(daemon.log()[logged_before:], end="")
 
 
 @pytest.fixture

@@ -29,7 +29,7 @@ def unique(prefix: str = "test") -> str:
 class Daemon:
     """Made by `Host.serve`. `variables` are those of `sandlot env`."""
 
-    def __init__(self, host: "Host", options: Sequence[object], env: dict[str, str]):
+    def __init__(self, host: "Host", options: Sequence[object], env: dict[str, str], port: int):
         self.host = host
         self.home = host.home
         self.identity = host.identity
@@ -37,7 +37,7 @@ class Daemon:
         self._sandboxes = []
         self._log = host.folder / f"{unique('daemon')}.log"
 
-        command = host.command("serve", "--listen", "127.0.0.1:0", *options)
+        command = host.command("serve", "--listen", f"127.0.0.1:{port}", *options)
         # It should not outlive a killed test run. The kernel ties that to the starting thread.
         if threading.current_thread() is threading.main_thread():
             binary = len(host.command()) - 1
@@ -145,3 +145,14 @@ class Daemon:
             self.kill()
         assert code in (0, -signal.SIGKILL), f"the daemon exited with {code}:\n{self.log()}"
         assert "panicked at" not in self.log(), self.log()
+
+
+@contextlib.contextmanager
+def lent(daemon: Daemon):
+    """A shared daemon for the length of one test. pytest shows what it logged, on a failure."""
+    logged_before = len(daemon.log())
+    try:
+        yield daemon.use()
+        daemon.end_test()
+    finally:
+        print(daemon.log()[logged_before:], end="")

@@ -86,9 +86,9 @@ class Host:
         script = self.write(f"{unique('script').replace('-', '_')}.py", source)
         return self.cli("run", *run_options, "--", sys.executable, script, **options)
 
-    def serve(self, *options: object, env: dict[str, str] | None = None) -> Daemon:
+    def serve(self, *options: object, env: dict[str, str] | None = None, port: int = 0) -> Daemon:
         """Start `sandlot serve OPTIONS`, and point this process's SDK at it."""
-        daemon = Daemon(self, options, self.env | (env or {}))
+        daemon = Daemon(self, options, self.env | (env or {}), port)
         self._cleanup.callback(daemon.stop)
         return daemon.use()
 

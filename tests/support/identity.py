@@ -95,14 +95,14 @@ class BorrowedAccount:
 
     def close(self) -> None:
         for group in reversed(self._cgroups):
-            wait_until(lambda group=group: _remove_cgroup(group), f"{group} to empty")
+            wait_until(lambda group=group: remove_cgroup(group), f"{group} to empty")
 
 
 def _passes_memory_on(group: Path) -> bool:
     return "memory" in (group / "cgroup.subtree_control").read_text().split()
 
 
-def _remove_cgroup(group: Path) -> bool:
+def remove_cgroup(group: Path) -> bool:
     for folder, _, _ in os.walk(group, topdown=False):
         with contextlib.suppress(OSError):  # Busy until its last process has been reaped.
             os.rmdir(folder)

@@ -122,7 +122,7 @@ class World(ExitStack):
         return host
 
     def serve(self, host: Host, *options: object, door: socket.socket | None = None) -> Daemon:
-        """A daemon on the world's host. This process reaches it through `door`, at the same port."""
+        """A daemon on the world's host. This process reaches it through `door`, on that port."""
         door = door or socket.create_server(("127.0.0.1", 0))
         address = door.getsockname()
         self.enter_context(serving(door, lambda near: join(near, self.host.connect(*address))))

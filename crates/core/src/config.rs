@@ -1,0 +1,29 @@
+//! What the operator chose when starting the daemon.
+
+use std::path::PathBuf;
+
+use ipnet::IpNet;
+use sandlot_image::Pull;
+
+#[derive(Debug, Default, Clone)]
+pub struct Config {
+    pub home: PathBuf,
+    /// Named objects and records start empty and are dropped at exit.
+    pub fresh: bool,
+    /// Fault rules to load at the start.
+    pub faults: Option<PathBuf>,
+    pub pull: Pull,
+    pub registry_mirror: Option<String>,
+    pub offline: bool,
+    pub allow_host: Vec<u16>,
+    pub allow_net: Vec<IpNet>,
+    pub share_mirrors: bool,
+    pub enforce_requests: bool,
+    pub disk_limit: Option<u64>,
+    pub pids_limit: Option<u64>,
+    /// Bytes of output kept for one sandbox, over all its processes.
+    pub output_limit: Option<u64>,
+    pub cgroup_parent: Option<PathBuf>,
+    pub max_sandboxes: Option<usize>,
+    pub ignore_gpu: bool,
+}

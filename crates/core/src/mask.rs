@@ -1,0 +1,103 @@
+//! Keeps secrets' values out of what is recorded.
+
+use std::collections::BTreeSet;
+
+/// Shorter values of named secrets, such as `1`, would blot out unrelated text.
+const SHORTEST_SECRET: usize = 4;
+/// An inline value may be a secret or a plain variable: the wire does not say.
+const SHORTEST_VARIABLE: usize = 8;
+
+#[derive(Default, Clone)]
+pub struct Mask {
+    everywhere: BTreeSet<String>,
+    in_output: BTreeSet<String>,
+}
+
+impl Mask {
+    pub fn hide_everywhere(&mut self, value: &str) {
+        self.everywhere.extend(pieces(value, SHORTEST_SECRET));
+    }
+
+    pub fn hide_in_output(&mut self, value: &str) {
+        self.in_output.extend(pieces(value, SHORTEST_VARIABLE));
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.everywhere.is_empty() && self.in_output.is_empty()
+    }
+
+    pub fn extend(&mut self, other: Self) {
+        self.everywhere.extend(other.everywhere);
+        self.in_output.extend(other.in_output);
+    }
+
+    pub fn argument(&self, text: &str) -> String {
+        hide(text, 0, self.everywhere.iter())
+    }
+
+    /// The last `length` bytes or so. A value that the cut goes through is still hidden.
+    pub fn end_of_output(&self, text: &str, length: usize) -> String {
+        let start = text.ceil_char_boundary(text.len().saturating_sub(length));
+        hide(text, start, self.everywhere.iter().chain(&self.in_output))
+    }
+}
+
+/// Line by line, since a terminal changes the line ends of what a program prints.
+fn pieces(value: &str, shortest: usize) -> impl Iterator<Item = String> {
+    value
+        .lines()
+        .chain([value])
+        .filter(move |piece| piece.len() >= shortest)
+        .map(str::to_owned)
+}
+
+fn hide<'a>(text: &str, start: usize, values: impl Iterator<Item = &'a String>) -> String {
+    let mut spans: Vec<_> = values
+        .flat_map(|value| text.match_indices(value.as_str()))
+        .map(|(at, found)| (at, at + found.len()))
+        .collect();
+    spans.sort_unstable();
+    let (mut shown, mut done) = (String::new(), start);
+    for (from, to) in spans {
+        if to > done {
+            shown.push_str(&text[done..from.max(done)]);
+            shown.push_str("***");
+            done = to;
+        }
+    }
+    shown + &text[done..]
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    #[test]
+    fn inline_values_are_hidden_in_output_alone() {
+        let mut mask = Mask::default();
+        mask.hide_in_output("/workspace");
+        mask.hide_everywhere("line one\nline two");
+        assert_eq!(mask.argument("ls /workspace line two"), "ls /workspace ***");
+        assert_eq!(
+            mask.end_of_output("/workspace line one\r\nline two", 99),
+            "*** ***\r\n***"
+        );
+    }
+
+    proptest! {
+        #![proptest_config(crate::seeded())]
+
+        #[test]
+        fn no_part_of_a_secret_survives_a_cut(
+            secret in "[A-Z]{4,12}", before in "[a-zé]{0,9}", after in "[a-zé]{0,9}", length in 0..40usize,
+        ) {
+            let mut mask = Mask::default();
+            mask.hide_everywhere(&secret);
+            let shown = mask.end_of_output(&format!("{before}{secret}{after}"), length);
+            prop_assert!(!shown.contains(|c: char| c.is_ascii_uppercase()));
+            prop_assert!(length < after.len() || shown.ends_with(&after));
+        }
+    }
+}

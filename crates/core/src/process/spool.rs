@@ -1,0 +1,330 @@
+//! One output stream, kept whole whether or not anyone reads: its start in memory, the rest in a file.
+
+use std::fs::File;
+use std::io::{self, Write};
+use std::os::unix::fs::FileExt;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+
+use bytes::Bytes;
+use bytesize::ByteSize;
+use tokio::sync::watch;
+
+use crate::mask::Mask;
+use crate::record::OutputRecord;
+use crate::{Error, Result};
+
+/// Most commands print less than this, and never touch the disk.
+pub(super) const HEAD: usize = 8 << 10;
+pub(super) const CHUNK: usize = 512 << 10;
+const RECORDED: usize = 2 << 10;
+
+/// Where one sandbox's output goes, and how much of it there may be.
+#[derive(Default)]
+pub(crate) struct SpoolSpace {
+    folder: PathBuf,
+    limit: u64,
+    used: AtomicU64,
+}
+
+impl SpoolSpace {
+    pub fn new(folder: PathBuf, limit: u64) -> Arc<Self> {
+        Arc::new(Self {
+            folder,
+            limit,
+            used: AtomicU64::new(0),
+        })
+    }
+}
+
+#[derive(Default)]
+struct State {
+    head: Vec<u8>,
+    /// The last `HEAD` bytes, once there are more than that.
+    tail: Vec<u8>,
+    length: u64,
+    file: Option<Arc<SpoolFile>>,
+    closed: bool,
+}
+
+impl State {
+    fn is_whole(&self) -> bool {
+        self.file.is_some() || self.head.len() as u64 == self.length
+    }
+}
+
+struct SpoolFile {
+    path: PathBuf,
+    space: Arc<SpoolSpace>,
+    bytes: AtomicU64,
+}
+
+impl Drop for SpoolFile {
+    fn drop(&mut self) {
+        self.space
+            .used
+            .fetch_sub(*self.bytes.get_mut(), Ordering::Relaxed);
+        let path = std::mem::take(&mut self.path);
+        if let Ok(runtime) = tokio::runtime::Handle::try_current() {
+            runtime.spawn_blocking(|| std::fs::remove_file(path));
+        }
+    }
+}
+
+#[derive(Default)]
+pub struct Spool {
+    state: watch::Sender<State>,
+    was_read: AtomicBool,
+    was_read_to_end: AtomicBool,
+}
+
+impl Spool {
+    /// A finished stream. Only one that its record holds whole can still be read.
+    pub(super) fn from_record(record: &OutputRecord) -> Self {
+        let head = if record.whole {
+            record.end.clone().into_bytes()
+        } else {
+            Vec::new()
+        };
+        let state = State {
+            head,
+            length: record.bytes,
+            closed: true,
+            ..State::default()
+        };
+        Self {
+            state: watch::Sender::new(state),
+            ..Self::default()
+        }
+    }
+
+    pub fn reader(self: &Arc<Self>, offset: u64) -> Reader {
+        self.was_read.store(true, Ordering::Relaxed);
+        Reader {
+            spool: self.clone(),
+            offset,
+            file: None,
+        }
+    }
+
+    pub fn bytes(&self) -> u64 {
+        self.state.borrow().length
+    }
+
+    pub(super) fn close(&self) {
+        self.state.send_modify(|state| state.closed = true);
+    }
+
+    /// Whether its record could stand in for it: nothing is left that a reader has not had.
+    pub(super) fn is_spent(&self, record: &OutputRecord) -> bool {
+        record.whole || self.was_read_to_end.load(Ordering::Relaxed)
+    }
+
+    /// Gives the disk space of a stream that was read to its end back.
+    pub(super) fn release_if_read(&self) {
+        if self.was_read_to_end.load(Ordering::Relaxed) {
+            self.state.send_modify(|state| state.file = None);
+        }
+    }
+
+    pub(super) fn record(&self, mask: Option<&Mask>) -> OutputRecord {
+        let state = self.state.borrow();
+        let last = if state.tail.is_empty() {
+            &state.head
+        } else {
+            &state.tail
+        };
+        let end = mask
+            .map(|mask| mask.end_of_output(&String::from_utf8_lossy(last), RECORDED))
+            .unwrap_or_default();
+        let whole = end.len() as u64 == state.length && end.as_bytes() == state.head;
+        OutputRecord {
+            bytes: state.length,
+            read: self.was_read.load(Ordering::Relaxed),
+            end,
+            whole,
+        }
+    }
+}
+
+/// The one appender to a spool. Dropping it ends the stream.
+pub(super) struct Writer {
+    spool: Arc<Spool>,
+    space: Arc<SpoolSpace>,
+    file: Option<(Arc<SpoolFile>, File)>,
+}
+
+impl Writer {
+    pub fn new(spool: Arc<Spool>, space: Arc<SpoolSpace>) -> Self {
+        Self {
+            spool,
+            space,
+            file: None,
+        }
+    }
+
+    pub fn has_spilled(&self) -> bool {
+        self.file.is_some()
+    }
+
+    pub async fn append(&mut self, data: Bytes) -> Result<()> {
+        let room = HEAD - self.spool.state.borrow().head.len();
+        let for_file = data.slice(room.min(data.len())..);
+        if !for_file.is_empty() {
+            self.spill(for_file).await?;
+        }
+        self.spool.state.send_modify(|state| {
+            if let Some((file, _)) = &self.file {
+                if state.file.replace(file.clone()).is_none() {
+                    state.tail.clone_from(&state.head);
+                }
+                state
+                    .tail
+                    .extend_from_slice(&data[data.len().saturating_sub(HEAD)..]);
+                state.tail.drain(..state.tail.len().saturating_sub(HEAD));
+            }
+            state.head.extend_from_slice(&data[..room.min(data.len())]);
+            state.length += data.len() as u64;
+        });
+        Ok(())
+    }
+
+    async fn spill(&mut self, data: Bytes) -> Result<()> {
+        let (space, opened, length) = (self.space.clone(), self.file.take(), data.len() as u64);
+        if space.used.load(Ordering::Relaxed) + length > space.limit {
+            return Err(Error::Exhausted(format!(
+                "its processes printed more than the limit of {}; write to a file instead, or raise --output-limit",
+                ByteSize(space.limit)
+            )));
+        }
+        let write = move || {
+            let (spooled, mut file) = match opened {
+                Some(opened) => opened,
+                None => {
+                    let (file, path) = tempfile::NamedTempFile::new_in(&space.folder)?.keep()?;
+                    (
+                        Arc::new(SpoolFile {
+                            path,
+                            space,
+                            bytes: AtomicU64::new(0),
+                        }),
+                        file,
+                    )
+                }
+            };
+            spooled.bytes.fetch_add(length, Ordering::Relaxed);
+            spooled.space.used.fetch_add(length, Ordering::Relaxed);
+            file.write_all(&data)?;
+            io::Result::Ok((spooled, file))
+        };
+        let written = tokio::task::spawn_blocking(write).await?;
+        self.file = Some(written.map_err(Error::during(
+            "its output could not be written under the home",
+        ))?);
+        Ok(())
+    }
+}
+
+impl Drop for Writer {
+    fn drop(&mut self) {
+        self.spool.close();
+    }
+}
+
+pub struct Reader {
+    spool: Arc<Spool>,
+    offset: u64,
+    file: Option<File>,
+}
+
+impl Reader {
+    pub fn offset(&self) -> u64 {
+        self.offset
+    }
+
+    /// Waits for more. Never an empty chunk; `None` is the end of the stream. Cancel-safe.
+    pub async fn next(&mut self) -> Result<Option<Bytes>> {
+        let (spooled, available) = {
+            let mut updates = self.spool.state.subscribe();
+            let state = updates
+                .wait_for(|state| state.closed || state.length > self.offset)
+                .await;
+            let Ok(state) = state else { return Ok(None) };
+            if self.offset >= state.length {
+                self.spool.was_read_to_end.store(true, Ordering::Relaxed);
+                return Ok(None);
+            }
+            if !state.is_whole() {
+                return Err(Error::NotFound(
+                    "This output is no longer kept. Read it within 10 minutes of the command's end.".into(),
+                ));
+            }
+            match &state.file {
+                Some(file) if self.offset >= HEAD as u64 => {
+                    (file.clone(), state.length - self.offset)
+                }
+                _ => {
+                    let chunk = Bytes::copy_from_slice(&state.head[self.offset as usize..]);
+                    self.offset += chunk.len() as u64;
+                    return Ok(Some(chunk));
+                }
+            }
+        };
+        let (opened, position) = (self.file.take(), self.offset - HEAD as u64);
+        let read = move || {
+            let file = opened.map_or_else(|| File::open(&spooled.path), Ok)?;
+            let mut chunk = vec![0; available.min(CHUNK as u64) as usize];
+            file.read_exact_at(&mut chunk, position)?;
+            io::Result::Ok((file, chunk))
+        };
+        let (file, chunk) = tokio::task::spawn_blocking(read)
+            .await?
+            .map_err(Error::during("reading kept output"))?;
+        self.file = Some(file);
+        self.offset += chunk.len() as u64;
+        Ok(Some(chunk.into()))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    proptest! {
+        #![proptest_config(crate::seeded())]
+
+        #[test]
+        fn any_offset_reads_back_what_was_written(
+            sizes in prop::collection::vec(prop_oneof![1..9usize, Just(HEAD), 1..3 * HEAD], 0..6),
+            offset in prop_oneof![Just(0), Just(HEAD), 0..4 * HEAD],
+        ) {
+            let all: Vec<u8> = (0..sizes.iter().sum::<usize>()).map(|n| b'a' + (n % 23) as u8).collect();
+            let folder = tempfile::tempdir().unwrap();
+            let spool = Arc::<Spool>::default();
+            let mut writer = Writer::new(spool.clone(), SpoolSpace::new(folder.path().into(), u64::MAX));
+            let mut rest = Bytes::from(all.clone());
+            let write = async move {
+                for size in sizes {
+                    writer.append(rest.split_to(size)).await.unwrap();
+                }
+            };
+            let read = async {
+                let (mut reader, mut read) = (spool.reader(offset as u64), Vec::new());
+                while let Some(chunk) = reader.next().await.unwrap() {
+                    assert!(!chunk.is_empty());
+                    read.extend(chunk);
+                }
+                read
+            };
+            let runtime = tokio::runtime::Builder::new_current_thread().build().unwrap();
+            let read = runtime.block_on(async { tokio::join!(read, write).0 });
+            prop_assert!(read == all[offset.min(all.len())..]);
+            let record = spool.record(Some(&Mask::default()));
+            prop_assert!(record.end.as_bytes() == &all[all.len().saturating_sub(RECORDED)..]);
+            prop_assert_eq!(record.whole, all.len() <= RECORDED);
+        }
+    }
+}

@@ -1,0 +1,189 @@
+//! Secrets, and the variables that a process gets from them.
+
+use std::collections::{BTreeMap, HashMap};
+use std::fmt;
+
+use parking_lot::Mutex;
+use serde::{Deserialize, Serialize};
+use sha2::{Digest, Sha256};
+
+use crate::mask::Mask;
+use crate::store::{Catalog, Creation, Kind, Object, Store};
+use crate::{Error, Result, ids};
+
+/// The kernel takes no longer `NAME=value`.
+const MAX_VARIABLE_BYTES: usize = 128 * 1024 - 2;
+
+pub type Values = BTreeMap<String, String>;
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Secret {
+    pub values: Values,
+}
+
+impl Kind for Secret {
+    const NAME: &'static str = "Secret";
+    const ID_PREFIX: &'static str = "st";
+}
+
+impl fmt::Debug for Secret {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        out.debug_set().entries(self.values.keys()).finish()
+    }
+}
+
+#[derive(Clone)]
+pub enum Source {
+    Secret(String),
+    Inline(Values),
+}
+
+/// Variables for a process, and what to hide of them in its record.
+#[derive(Default, Clone)]
+pub struct Variables {
+    pub values: Values,
+    pub(crate) mask: Mask,
+}
+
+pub struct Secrets {
+    pub catalog: Catalog<Secret>,
+    /// Older SDKs send every `env=` as a nameless secret, so those stay off the disk.
+    nameless: Mutex<HashMap<String, Object<Secret>>>,
+    salt: String,
+}
+
+impl Secrets {
+    pub(crate) fn new(store: Store) -> Self {
+        Self {
+            catalog: Catalog::new(store),
+            nameless: Mutex::default(),
+            salt: ids::random(32),
+        }
+    }
+
+    pub async fn named(
+        &self,
+        environment: &str,
+        name: &str,
+        creation: Creation,
+        values: Values,
+    ) -> Result<Object<Secret>> {
+        check_variables(&values)?;
+        self.catalog
+            .get_or_create(environment, name, creation, Secret { values })
+            .await
+    }
+
+    /// The same values give the same id, so a loop that sends them again and again costs nothing.
+    pub fn nameless(&self, environment: &str, values: Values) -> Result<Object<Secret>> {
+        check_variables(&values)?;
+        let digest = Sha256::digest(serde_json::to_vec(&(&self.salt, environment, &values))?);
+        let id = format!("st-{}", hex::encode(&digest[..11]));
+        let secret = Object {
+            id: id.clone(),
+            ..Object::new(environment, None, Secret { values })
+        };
+        Ok(self.nameless.lock().entry(id).or_insert(secret).clone())
+    }
+
+    /// Stores a nameless secret, for a deployed app that needs it after this daemon.
+    pub async fn persist(&self, id: &str) -> Result<()> {
+        let secret = self.nameless.lock().get(id).cloned();
+        if let Some(secret) = secret {
+            self.catalog.put(secret).await?;
+        }
+        Ok(())
+    }
+
+    pub async fn get(&self, id: &str) -> Result<Object<Secret>> {
+        let nameless = self.nameless.lock().get(id).cloned();
+        match nameless {
+            Some(secret) => Ok(secret),
+            None => self.catalog.get(id).await,
+        }
+    }
+
+    pub async fn values(&self, id: &str) -> Result<Values> {
+        Ok(self.get(id).await?.body.values)
+    }
+
+    /// A change without a value removes its key.
+    pub async fn update(&self, id: &str, changes: Vec<(String, Option<String>)>) -> Result<()> {
+        let apply = |secret: &mut Object<Secret>| {
+            for (key, value) in changes {
+                match value {
+                    Some(value) => secret.body.values.insert(key, value),
+                    None => secret.body.values.remove(&key),
+                };
+            }
+            check_variables(&secret.body.values)
+        };
+        self.catalog.update(id, apply).await.map(drop)
+    }
+
+    /// Later sources win.
+    pub async fn resolve(&self, sources: impl IntoIterator<Item = Source>) -> Result<Variables> {
+        let mut variables = Variables::default();
+        for source in sources.into_iter().collect::<Vec<_>>() {
+            let (values, named) = match source {
+                Source::Secret(id) => self
+                    .get(&id)
+                    .await
+                    .map(|secret| (secret.body.values, secret.name.is_some()))?,
+                Source::Inline(values) => check_variables(&values).map(|()| (values, false))?,
+            };
+            for value in values.values() {
+                if named {
+                    variables.mask.hide_everywhere(value);
+                } else {
+                    variables.mask.hide_in_output(value);
+                }
+            }
+            variables.values.extend(values);
+        }
+        Ok(variables)
+    }
+}
+
+fn check_variables(values: &Values) -> Result<()> {
+    for (name, value) in values {
+        // What follows an `=` may well be a value.
+        let shown = name.split('=').next().unwrap_or_default();
+        let problem = if name.is_empty() || name.contains(['=', '\0']) {
+            "a name must not be empty, or hold `=` or a NUL"
+        } else if value.contains('\0') {
+            "its value holds a NUL; encode it, as base64 for one"
+        } else if name.len() + value.len() > MAX_VARIABLE_BYTES {
+            "it is over Linux's limit of 128 KiB; pass it in a file"
+        } else {
+            continue;
+        };
+        return Err(Error::Invalid(format!(
+            "Invalid environment variable {shown:.80?}: {problem}."
+        )));
+    }
+    Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_refused_variable_is_named_without_its_value() {
+        let long = "hunter2".repeat(20_000);
+        for (name, value) in [
+            ("A=hunter2", ""),
+            ("", "hunter2"),
+            ("A", "hunter2\0"),
+            ("A", &long),
+        ] {
+            let refusal = check_variables(&[(name.into(), value.into())].into())
+                .unwrap_err()
+                .to_string();
+            assert!(
+                refusal.starts_with("Invalid environment variable") && !refusal.contains("hunter2")
+            );
+        }
+    }
+}

@@ -1,0 +1,103 @@
+//! A running daemon: the core, and the port that it is served on.
+
+use std::collections::BTreeMap;
+use std::io;
+use std::net::{Ipv4Addr, SocketAddr};
+use std::sync::Arc;
+
+use sandlot_core::{Config, Core, Error, Result};
+use tokio::net::{TcpListener, TcpSocket};
+use tokio_util::sync::CancellationToken;
+
+use crate::grpc::Caller;
+use crate::tokens::{Scope, Tokens};
+use crate::{Server, rpc, transport};
+
+const BACKLOG: u32 = 4096;
+
+pub struct Daemon {
+    server: Arc<Server>,
+    url: String,
+    env: BTreeMap<String, String>,
+}
+
+impl Daemon {
+    pub async fn start(config: Config, address: SocketAddr) -> Result<Self> {
+        let (listener, mut address) = listen(address).map_err(|error| {
+            Error::Failed(format!(
+                "cannot listen on {address}: {error}; choose another address with --listen"
+            ))
+        })?;
+        if address.ip().is_unspecified() {
+            address.set_ip(Ipv4Addr::LOCALHOST.into());
+        }
+        let core = Core::open(config, address.port()).await?;
+        let client_env = match core.network.client_env() {
+            Ok(variables) => variables,
+            Err(error) => {
+                core.shutdown().await;
+                return Err(error.into());
+            }
+        };
+        let (tokens, url) = (Tokens::random(), format!("http://{address}"));
+        let own = [
+            ("MODAL_SERVER_URL", url.clone()),
+            ("MODAL_TOKEN_ID", tokens.id.clone()),
+            ("MODAL_TOKEN_SECRET", tokens.secret.clone()),
+            ("SANDLOT_HOME", core.config.home.display().to_string()),
+            (
+                "SANDLOT_GATEWAY_URL",
+                format!("{url}/gateway/{}", tokens.derive(Scope::Gateway)),
+            ),
+        ];
+        let env = own
+            .into_iter()
+            .map(|(name, value)| (name.to_owned(), value))
+            .chain(client_env)
+            .collect();
+        let server = Arc::new(Server {
+            core,
+            tokens,
+            rpcs: rpc::all(),
+            closed: CancellationToken::new(),
+        });
+        tokio::spawn(transport::serve(
+            listener,
+            server.clone(),
+            Caller::Owner,
+            server.closed.clone(),
+        ));
+        Ok(Self { server, url, env })
+    }
+
+    pub fn url(&self) -> &str {
+        &self.url
+    }
+
+    /// The variables that point a client at it.
+    pub fn env(&self) -> &BTreeMap<String, String> {
+        &self.env
+    }
+
+    pub fn core(&self) -> &Arc<Core> {
+        &self.server.core
+    }
+
+    pub async fn shutdown(self) {
+        self.server.core.end_sandboxes().await;
+        self.server.closed.cancel();
+        self.server.core.shutdown().await;
+    }
+}
+
+fn listen(address: SocketAddr) -> io::Result<(TcpListener, SocketAddr)> {
+    let socket = if address.is_ipv4() {
+        TcpSocket::new_v4()
+    } else {
+        TcpSocket::new_v6()
+    }?;
+    socket.set_reuseaddr(true)?;
+    socket.bind(address)?;
+    let address = socket.local_addr()?;
+    Ok((socket.listen(BACKLOG)?, address))
+}

@@ -1,0 +1,83 @@
+//! Applies the tables in `fields/`, which class each field of a request as honoured, warned or refused.
+
+use std::collections::{BTreeMap, HashMap};
+use std::sync::LazyLock;
+
+use prost_types::field_descriptor_proto::Label;
+use serde::Deserialize;
+
+use super::wire::{self, SCHEMA};
+use super::{Answer, Call, Refusal};
+
+const FILES: &[&str] = &[include_str!("../../fields/sandbox.toml")];
+
+/// `--ignore-gpu` turns the refusal of these into a warning.
+const GPU_FIELDS: [&str; 2] = ["gpu_config", "ranked_gpus"];
+
+/// One message's fields. A warned or refused one has the text that the user gets.
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+struct Classes {
+    honoured: Vec<String>,
+    warned: BTreeMap<String, String>,
+    refused: BTreeMap<String, String>,
+}
+
+static TABLE: LazyLock<HashMap<String, Classes>> = LazyLock::new(|| {
+    FILES
+        .iter()
+        .flat_map(|file| toml::from_str::<HashMap<_, _>>(file).expect("checked by a test"))
+        .collect()
+});
+
+pub(super) fn apply(call: &Call, request: &[u8]) -> Answer<()> {
+    SCHEMA
+        .requests
+        .get(call.path())
+        .map_or(Ok(()), |message| apply_to(call, message, request))
+}
+
+fn apply_to(call: &Call, message: &str, bytes: &[u8]) -> Answer<()> {
+    let Some(classes) = TABLE.get(message) else {
+        return Ok(());
+    };
+    for (field, value) in wire::fields(message, bytes) {
+        let name = field.name();
+        if classes.honoured.iter().any(|honoured| honoured == name) {
+            apply_to(call, field.type_name().trim_start_matches('.'), value)?;
+        } else if field.label() != Label::Repeated && value.iter().all(|byte| *byte == 0) {
+            // The SDKs send empty messages and zeros for options that were not given.
+        } else if GPU_FIELDS.contains(&name) && call.core().config.ignore_gpu {
+            call.warn("gpu= has no effect: this sandlot daemon runs with --ignore-gpu.");
+        } else if let Some(text) = classes.refused.get(name) {
+            return Err(Refusal::unsupported(text));
+        } else if let Some(text) = classes.warned.get(name) {
+            call.warn(text);
+        }
+    }
+    Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn each_field_of_a_listed_message_has_exactly_one_class() {
+        for (message, classes) in TABLE.iter() {
+            let mut classed: Vec<_> = classes
+                .honoured
+                .iter()
+                .chain(classes.warned.keys())
+                .chain(classes.refused.keys())
+                .collect();
+            let mut declared: Vec<_> = SCHEMA.messages[message]
+                .iter()
+                .map(|field| field.name())
+                .collect();
+            classed.sort();
+            declared.sort();
+            assert_eq!(classed, declared, "{message}");
+        }
+    }
+}

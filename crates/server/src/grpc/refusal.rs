@@ -1,0 +1,78 @@
+//! From errors to gRPC statuses. No lasting failure gets a code that the SDKs retry.
+
+use sandlot_core::Error;
+use tonic::{Code, Status};
+
+/// The text travels in a header, and clients drop a connection whose headers are too large.
+const MAX_TEXT_BYTES: usize = 2500;
+
+pub(crate) type Answer<T> = Result<T, Refusal>;
+
+#[derive(Debug, Clone)]
+pub(crate) struct Refusal(Status);
+
+impl Refusal {
+    pub fn invalid(text: impl Into<String>) -> Self {
+        Error::Invalid(text.into()).into()
+    }
+
+    pub fn not_found(text: impl Into<String>) -> Self {
+        Error::NotFound(text.into()).into()
+    }
+
+    pub fn unsupported(text: impl Into<String>) -> Self {
+        Error::Unsupported(text.into()).into()
+    }
+}
+
+impl From<Status> for Refusal {
+    fn from(status: Status) -> Self {
+        Self(status)
+    }
+}
+
+impl From<Refusal> for Status {
+    fn from(Refusal(status): Refusal) -> Self {
+        let text = status.message();
+        if text.len() <= MAX_TEXT_BYTES {
+            return status;
+        }
+        Self::new(
+            status.code(),
+            format!("{}…", &text[..text.floor_char_boundary(MAX_TEXT_BYTES)]),
+        )
+    }
+}
+
+impl From<Error> for Refusal {
+    fn from(error: Error) -> Self {
+        let code = match &error {
+            Error::Invalid(_) => Code::InvalidArgument,
+            Error::NotFound(_) => Code::NotFound,
+            Error::AlreadyExists(_) => Code::AlreadyExists,
+            Error::Conflict(_) | Error::Failed(_) => Code::FailedPrecondition,
+            Error::Exhausted(_) => Code::ResourceExhausted,
+            Error::Unsupported(_) => Code::Unimplemented,
+            Error::Injected(code, _) => Code::from(*code as i32),
+        };
+        Self(Status::new(code, error.to_string()))
+    }
+}
+
+impl From<sandlot_image::Error> for Refusal {
+    fn from(error: sandlot_image::Error) -> Self {
+        Error::from(error).into()
+    }
+}
+
+impl From<sandlot_net::Error> for Refusal {
+    fn from(error: sandlot_net::Error) -> Self {
+        Error::from(error).into()
+    }
+}
+
+impl From<prost::DecodeError> for Refusal {
+    fn from(error: prost::DecodeError) -> Self {
+        Self::invalid(format!("The request is malformed: {error}"))
+    }
+}

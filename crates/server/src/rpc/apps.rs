@@ -1,0 +1,265 @@
+//! Apps.
+
+use std::collections::HashMap;
+
+use sandlot_core::Error;
+use sandlot_core::apps::{self, App};
+use sandlot_core::store::{self, environment_or_default};
+use sandlot_proto::client::app_list_response::AppListItem;
+use sandlot_proto::client::*;
+
+use super::decode;
+use super::encode::WORKSPACE;
+use crate::grpc::Service::Client;
+use crate::grpc::{Answer, Call, Refusal, Rpcs};
+
+type Stored = store::Object<App>;
+
+pub(super) fn register(rpcs: &mut Rpcs) {
+    rpcs.unary(Client, &["AppGetOrCreate"], get_or_create);
+    rpcs.once(Client, &["AppCreate"], create);
+    rpcs.once(Client, &["AppPublish"], publish);
+    rpcs.unary(Client, &["AppHeartbeat"], heartbeat);
+    rpcs.once(Client, &["AppClientDisconnect"], disconnect);
+    rpcs.once(Client, &["AppStop"], stop);
+    rpcs.unary(Client, &["AppList"], list);
+    rpcs.unary(Client, &["AppGetByDeploymentName"], by_name);
+    rpcs.unary(Client, &["AppGetLifecycle"], get_lifecycle);
+    rpcs.unary(Client, &["AppGetLayout"], get_layout);
+    rpcs.unary(Client, &["AppGetTags"], get_tags);
+    rpcs.unary(Client, &["AppSetTags"], set_tags);
+}
+
+fn state(app: &Stored) -> AppState {
+    match app.body.state {
+        apps::AppState::Ephemeral => AppState::Ephemeral,
+        apps::AppState::Detached => AppState::Detached,
+        apps::AppState::Deployed => AppState::Deployed,
+        apps::AppState::Stopped => AppState::Stopped,
+    }
+}
+
+fn lifecycle(app: &Stored) -> AppLifecycle {
+    let by = |at: Option<f64>| at.map(|_| WORKSPACE.to_owned()).unwrap_or_default();
+    AppLifecycle {
+        app_state: state(app).into(),
+        created_at: app.created_at,
+        created_by: WORKSPACE.into(),
+        deployed_at: app.body.deployed_at.unwrap_or_default(),
+        deployed_by: by(app.body.deployed_at),
+        version: app.body.version as i32,
+        stopped_at: app.body.stopped_at.unwrap_or_default(),
+        stopped_by: by(app.body.stopped_at),
+    }
+}
+
+fn metadata(app: &Stored) -> AppHandleMetadata {
+    AppHandleMetadata {
+        description: app.body.description.clone(),
+        app_id: app.id.clone(),
+        environment_name: app.environment.clone(),
+        lifecycle: Some(lifecycle(app)),
+        functions: app.body.functions.clone(),
+    }
+}
+
+fn page_url(call: &Call, app_id: &str) -> String {
+    format!("{}/apps/{app_id}", call.base_url())
+}
+
+async fn get_or_create(
+    call: Call,
+    request: AppGetOrCreateRequest,
+) -> Answer<AppGetOrCreateResponse> {
+    let creation = decode::creation(request.object_creation_type())
+        .filter(|creation| *creation != store::Creation::Overwrite);
+    let creation = creation.ok_or_else(|| {
+        Refusal::invalid("An App can only be looked up, or created if it is missing.")
+    })?;
+    let app = call
+        .core()
+        .apps
+        .lookup(&request.environment_name, &request.app_name, creation)
+        .await?;
+    Ok(AppGetOrCreateResponse {
+        handle_metadata: Some(metadata(&app)),
+        app_id: app.id,
+    })
+}
+
+async fn create(call: Call, request: AppCreateRequest) -> Answer<AppCreateResponse> {
+    let state = if request.app_state() == AppState::Detached {
+        apps::AppState::Detached
+    } else {
+        apps::AppState::Ephemeral
+    };
+    let app = call
+        .core()
+        .create_app(
+            &request.environment_name,
+            &request.description,
+            state,
+            request.tags,
+        )
+        .await?;
+    let url = page_url(&call, &app.id);
+    Ok(AppCreateResponse {
+        app_id: app.id,
+        app_page_url: url.clone(),
+        app_logs_url: url,
+    })
+}
+
+async fn publish(call: Call, request: AppPublishRequest) -> Answer<AppPublishResponse> {
+    let deployment = (request.app_state() == AppState::Deployed).then_some(request.name);
+    let app = call
+        .core()
+        .apps
+        .publish(
+            &request.app_id,
+            deployment,
+            request.function_ids,
+            request.tags,
+        )
+        .await?;
+    let deployed_at = app.body.deployed_at.unwrap_or_default();
+    Ok(AppPublishResponse {
+        url: page_url(&call, &app.id),
+        deployed_at,
+        server_warnings: Vec::new(),
+    })
+}
+
+async fn heartbeat(call: Call, request: AppHeartbeatRequest) -> Answer<()> {
+    call.core().apps.heartbeat(&request.app_id);
+    Ok(())
+}
+
+async fn disconnect(call: Call, request: AppClientDisconnectRequest) -> Answer<()> {
+    Ok(call.core().client_left(&request.app_id).await?)
+}
+
+async fn stop(call: Call, request: AppStopRequest) -> Answer<()> {
+    Ok(call.core().stop_app(&request.app_id).await?)
+}
+
+async fn list(call: Call, request: AppListRequest) -> Answer<AppListResponse> {
+    let mut running = HashMap::<String, i32>::new();
+    for sandbox in call.core().sandboxes.running() {
+        *running
+            .entry(sandbox.definition().app_id.clone())
+            .or_default() += 1;
+    }
+    let item = |app: &Stored| AppListItem {
+        app_id: app.id.clone(),
+        description: app.body.description.clone(),
+        state: state(app).into(),
+        created_at: app.created_at,
+        stopped_at: app.body.stopped_at.unwrap_or_default(),
+        n_running_tasks: running.get(&app.id).copied().unwrap_or_default(),
+        name: app.name.clone().unwrap_or_default(),
+        metadata: Some(metadata(app)),
+    };
+    let (all, environment) = (
+        call.core().apps.catalog.all().await?,
+        environment_or_default(&request.environment_name),
+    );
+    Ok(AppListResponse {
+        apps: all
+            .iter()
+            .filter(|app| app.environment == environment)
+            .map(item)
+            .collect(),
+    })
+}
+
+/// An empty id says that there is none.
+async fn by_name(
+    call: Call,
+    request: AppGetByDeploymentNameRequest,
+) -> Answer<AppGetByDeploymentNameResponse> {
+    let (catalog, environment) = (
+        &call.core().apps.catalog,
+        environment_or_default(&request.environment_name),
+    );
+    let reply = AppGetByDeploymentNameResponse {
+        environment_name: environment.into(),
+        ..Default::default()
+    };
+    match catalog.named(environment, &request.name).await {
+        Ok(app) => Ok(AppGetByDeploymentNameResponse {
+            lifecycle: Some(lifecycle(&app)),
+            app_id: app.id,
+            ..reply
+        }),
+        Err(Error::NotFound(_)) => {
+            let had_name = |app: &Stored| {
+                app.environment == environment
+                    && app.body.deployed_at.is_some()
+                    && app.body.description == request.name
+            };
+            let previous = catalog.all().await?.into_iter().find(had_name);
+            let (lifecycle, id) = previous.map(|app| (lifecycle(&app), app.id)).unzip();
+            Ok(AppGetByDeploymentNameResponse {
+                lifecycle,
+                previous_app_id: id.unwrap_or_default(),
+                ..reply
+            })
+        }
+        Err(error) => Err(error.into()),
+    }
+}
+
+async fn get_lifecycle(
+    call: Call,
+    request: AppGetLifecycleRequest,
+) -> Answer<AppGetLifecycleResponse> {
+    let app = call.core().apps.catalog.get(&request.app_id).await?;
+    Ok(AppGetLifecycleResponse {
+        lifecycle: Some(lifecycle(&app)),
+    })
+}
+
+async fn get_layout(call: Call, request: AppGetLayoutRequest) -> Answer<AppGetLayoutResponse> {
+    let function_ids = call
+        .core()
+        .apps
+        .catalog
+        .get(&request.app_id)
+        .await?
+        .body
+        .functions;
+    Ok(AppGetLayoutResponse {
+        app_layout: Some(AppLayout {
+            function_ids,
+            ..Default::default()
+        }),
+    })
+}
+
+async fn get_tags(call: Call, request: AppGetTagsRequest) -> Answer<AppGetTagsResponse> {
+    Ok(AppGetTagsResponse {
+        tags: call
+            .core()
+            .apps
+            .catalog
+            .get(&request.app_id)
+            .await?
+            .body
+            .tags,
+    })
+}
+
+async fn set_tags(call: Call, request: AppSetTagsRequest) -> Answer<()> {
+    let set = |app: &mut Stored| {
+        app.body.tags = request.tags;
+        Ok(())
+    };
+    Ok(call
+        .core()
+        .apps
+        .catalog
+        .update(&request.app_id, set)
+        .await
+        .map(drop)?)
+}

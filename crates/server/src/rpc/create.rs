@@ -1,0 +1,263 @@
+//! `Sandbox.create`, and the calls that lead a client to the router.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use sandlot_core::ids;
+use sandlot_core::record::Labels;
+use sandlot_core::sandbox::{Check, ContainerSpec, Probe, Sandbox, SandboxSpec};
+use sandlot_proto::client::probe::ProbeOneof;
+use sandlot_proto::client::sandbox_get_command_router_access_request::Target;
+use sandlot_proto::client::{self, *};
+
+use super::{decode, encode, network};
+use crate::grpc::Service::Client;
+use crate::grpc::{Answer, Call, Refusal, Rpcs};
+use crate::tokens::Scope;
+
+const DEFAULT_LIFETIME: Duration = Duration::from_secs(300);
+const DEFAULT_PROBE_INTERVAL_MS: u32 = 100;
+const CLOUDS: [&str; 4] = ["aws", "gcp", "oci", "auto"];
+/// Modal's own regions and those of its clouds all begin with one of these.
+const AREAS: [&str; 19] = [
+    "us",
+    "eu",
+    "ap",
+    "uk",
+    "ca",
+    "me",
+    "sa",
+    "af",
+    "mx",
+    "il",
+    "jp",
+    "au",
+    "europe",
+    "asia",
+    "australia",
+    "northamerica",
+    "southamerica",
+    "africa",
+    "any",
+];
+
+pub(super) fn register(rpcs: &mut Rpcs) {
+    rpcs.once(Client, &["SandboxCreate"], create_v1);
+    rpcs.once(Client, &["SandboxCreateV2"], create_v2);
+    rpcs.unary(Client, &["SandboxGetTaskId", "SandboxGetTaskIdV2"], task_id);
+    rpcs.unary(Client, &["TaskGetCommandRouterAccess"], task_router);
+    rpcs.unary(Client, &["SandboxGetCommandRouterAccess"], sandbox_router);
+}
+
+/// The shape of the id tells the SDKs which family of RPCs to use.
+async fn create_v1(call: Call, request: SandboxCreateRequest) -> Answer<SandboxCreateResponse> {
+    let SandboxCreateRequest {
+        app_id,
+        definition,
+        tags,
+        ..
+    } = request;
+    let sandbox = create(
+        &call,
+        ids::new("sb"),
+        SandboxCreateV2Request {
+            app_id,
+            definition,
+            tags,
+            ..Default::default()
+        },
+    )
+    .await?;
+    Ok(SandboxCreateResponse {
+        sandbox_id: sandbox.id.clone(),
+        metadata: Some(first_metadata(&sandbox)),
+    })
+}
+
+async fn create_v2(call: Call, request: SandboxCreateV2Request) -> Answer<SandboxCreateV2Response> {
+    let sandbox = create(&call, ids::sandbox_ulid(), request).await?;
+    Ok(SandboxCreateV2Response {
+        sandbox_id: sandbox.id.clone(),
+        task_id: sandbox.task_id(),
+        metadata: Some(first_metadata(&sandbox)),
+        command_router_access: Some(router_access(&call)),
+        ..Default::default()
+    })
+}
+
+/// Without a result, however quickly it ended, so that create always behaves alike.
+fn first_metadata(sandbox: &Sandbox) -> SandboxHandleMetadata {
+    SandboxHandleMetadata {
+        result: None,
+        ..encode::handle_metadata(sandbox)
+    }
+}
+
+async fn create(call: &Call, id: String, request: SandboxCreateV2Request) -> Answer<Arc<Sandbox>> {
+    let mut definition = request.definition.unwrap_or_default();
+    check_placement(
+        &definition.cloud_provider_str,
+        definition.scheduler_placement.as_ref(),
+    )?;
+    let resources = definition.resources.take().unwrap_or_default();
+    let spec = SandboxSpec {
+        id,
+        app_id: request.app_id,
+        labels: Labels {
+            name: definition.name.take().and_then(decode::given),
+            tags: decode::tags(request.tags),
+        },
+        resources: decode::resources(&resources),
+        skip_thread_variables: resources.skip_num_threads_env_vars,
+        timeout: decode::seconds(definition.timeout_secs).or(Some(DEFAULT_LIFETIME)),
+        idle_timeout: definition.idle_timeout_secs.and_then(decode::seconds),
+        egress: network::egress(&definition)?,
+        ports: network::ports(&definition)?,
+        probe: definition.readiness_probe.take().map(probe).transpose()?,
+        exit_snapshot: wants_exit_snapshot(call, &definition)?,
+        container: container(
+            definition,
+            request.ephemeral_secrets,
+            request.secret_sources,
+        ),
+        ..Default::default()
+    };
+    let created = call.core().create_sandbox(spec).await?;
+    created
+        .warnings
+        .into_iter()
+        .for_each(|warning| call.warn(warning));
+    Ok(created.sandbox)
+}
+
+pub(super) fn container(
+    definition: client::Sandbox,
+    inline: Option<StringMap>,
+    sources: Vec<SecretSource>,
+) -> ContainerSpec {
+    let inline = inline
+        .into_iter()
+        .chain(definition.environment_variables)
+        .flat_map(|values| values.contents);
+    ContainerSpec {
+        image_id: definition.image_id,
+        mount_ids: definition.mount_ids,
+        volumes: decode::volume_mounts(definition.volume_mounts),
+        command: definition.entrypoint_args,
+        workdir: definition.workdir.and_then(decode::given),
+        variables: decode::variables(definition.secret_ids, inline.collect(), sources),
+        terminal: decode::terminal(definition.pty_info),
+        ..Default::default()
+    }
+}
+
+/// Neither has an effect here, but Modal refuses one that it does not have.
+pub(super) fn check_placement(cloud: &str, placement: Option<&SchedulerPlacement>) -> Answer<()> {
+    if !cloud.is_empty() && !CLOUDS.contains(&cloud.to_ascii_lowercase().as_str()) {
+        return Err(Refusal::invalid(format!(
+            "Invalid cloud provider {cloud:.80?}: use one of {}.",
+            CLOUDS.join(", ")
+        )));
+    }
+    let is_unknown = |region: &&String| {
+        !AREAS
+            .iter()
+            .any(|area| region.split('-').next() == Some(area))
+    };
+    match placement.and_then(|placement| placement.regions.iter().find(is_unknown)) {
+        Some(region) => Err(Refusal::invalid(format!(
+            "Invalid region {region:.80?}: use one such as us, us-east-1 or eu-west."
+        ))),
+        None => Ok(()),
+    }
+}
+
+fn probe(probe: client::Probe) -> Answer<Probe> {
+    let check = match probe.probe_oneof {
+        Some(ProbeOneof::TcpPort(port)) => Check::Port(sandlot_net::PortSpec::parse_port(port)?),
+        Some(ProbeOneof::ExecCommand(command)) => Check::Command(command.argv),
+        None => {
+            return Err(Refusal::invalid(
+                "A readiness probe needs a TCP port or a command.",
+            ));
+        }
+    };
+    let interval = probe
+        .interval_ms
+        .filter(|ms| *ms > 0)
+        .unwrap_or(DEFAULT_PROBE_INTERVAL_MS);
+    Ok(Probe {
+        check,
+        interval: Duration::from_millis(interval.into()),
+    })
+}
+
+/// Goes through the experimental options.
+fn wants_exit_snapshot(call: &Call, definition: &client::Sandbox) -> Answer<bool> {
+    let flags = definition
+        .experimental_options
+        .iter()
+        .map(|(name, is_on)| (name, *is_on));
+    let texts = definition.experimental_options_v2.iter();
+    let texts = texts.map(|(name, value)| {
+        (
+            name,
+            !["false", "0", ""].contains(&value.to_ascii_lowercase().as_str()),
+        )
+    });
+    let (mut is_wanted, mut unknown) = (false, Vec::new());
+    for (name, _) in flags.chain(texts).filter(|(_, is_on)| *is_on) {
+        match name.as_str() {
+            "enable_exit_snapshot" => is_wanted = true,
+            "enable_docker" | "enable_docker_in_gvisor" => {
+                return Err(Refusal::unsupported(format!(
+                    "sandlot does not support Docker inside a sandbox ({name}). Run the other container as a sidecar."
+                )));
+            }
+            _ => unknown.push(name.as_str()),
+        }
+    }
+    if !unknown.is_empty() {
+        call.warn(format!(
+            "These experimental_options have no effect in sandlot: {:.300}.",
+            unknown.join(", ")
+        ));
+    }
+    Ok(is_wanted)
+}
+
+/// The id stays after the end: without one, a create that has succeeded would raise.
+async fn task_id(call: Call, request: SandboxGetTaskIdRequest) -> Answer<SandboxGetTaskIdResponse> {
+    let sandbox = call.sandbox(&request.sandbox_id).await?;
+    Ok(SandboxGetTaskIdResponse {
+        task_id: Some(sandbox.task_id()),
+        task_result: encode::handle_metadata(&sandbox).result,
+    })
+}
+
+fn router_access(call: &Call) -> CommandRouterAccess {
+    CommandRouterAccess {
+        jwt: call.server().tokens.jwt(Scope::Router),
+        url: call.router_url(),
+    }
+}
+
+async fn task_router(
+    call: Call,
+    request: TaskGetCommandRouterAccessRequest,
+) -> Answer<TaskGetCommandRouterAccessResponse> {
+    call.sandbox(&request.task_id).await?;
+    let CommandRouterAccess { jwt, url } = router_access(&call);
+    Ok(TaskGetCommandRouterAccessResponse { jwt, url })
+}
+
+async fn sandbox_router(
+    call: Call,
+    request: SandboxGetCommandRouterAccessRequest,
+) -> Answer<SandboxGetCommandRouterAccessResponse> {
+    let (Target::SandboxId(id) | Target::TaskId(id)) =
+        request.target.unwrap_or(Target::SandboxId(String::new()));
+    call.sandbox(&id).await?;
+    let CommandRouterAccess { jwt, url } = router_access(&call);
+    Ok(SandboxGetCommandRouterAccessResponse { jwt, url })
+}

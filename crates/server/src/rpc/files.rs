@@ -1,0 +1,164 @@
+//! Snapshots, mounted images and volume reloads.
+
+use std::time::Duration;
+
+use bytes::Bytes;
+use sandlot_core::sandbox::SNAPSHOT_TTL;
+use sandlot_proto::client::sandbox_get_exit_snapshot_response::{
+    self as exit_snapshot, ErrorCode, Outcome,
+};
+use sandlot_proto::client::*;
+use sandlot_proto::router::*;
+use tonic::Status;
+
+use super::{decode, encode};
+use crate::grpc::Service::{Client, Router};
+use crate::grpc::{Answer, Call, Refusal, Rpcs};
+
+pub(super) fn register(rpcs: &mut Rpcs) {
+    rpcs.once(Router, &["TaskSnapshotFilesystem"], snapshot_filesystem);
+    rpcs.once(Client, &["SandboxSnapshotFs"], snapshot_filesystem_v1);
+    rpcs.once(Router, &["TaskSnapshotDirectory"], snapshot_directory);
+    rpcs.unary(
+        Client,
+        &["SandboxGetExitSnapshot", "SandboxGetExitSnapshotV2"],
+        get_exit_snapshot,
+    );
+    rpcs.once(Router, &["TaskMountDirectory"], mount);
+    rpcs.once(Router, &["TaskUnmountDirectory"], unmount);
+    rpcs.once(Router, &["TaskReloadVolumes"], reload_volumes);
+    rpcs.once(Client, &["ContainerReloadVolumes"], reload_volumes_v1);
+    rpcs.unary(Client, &["ContainerFilesystemExec"], legacy_filesystem);
+}
+
+/// `None` is for ever.
+fn ttl(seconds: Option<i64>) -> Answer<Option<Duration>> {
+    match seconds {
+        None => Ok(Some(SNAPSHOT_TTL)),
+        Some(-1) => Ok(None),
+        Some(seconds @ 1..) => Ok(Some(Duration::from_secs(seconds.unsigned_abs()))),
+        Some(_) => Err(Refusal::invalid(
+            "A snapshot's ttl must be positive, or None to keep it for ever.",
+        )),
+    }
+}
+
+fn path(bytes: &Bytes) -> Answer<&str> {
+    str::from_utf8(bytes).map_err(|_| Refusal::invalid("The path must be UTF-8."))
+}
+
+async fn snapshot_filesystem(
+    call: Call,
+    request: TaskSnapshotFilesystemRequest,
+) -> Answer<TaskSnapshotFilesystemResponse> {
+    let sandbox = call.sandbox(&request.task_id).await?;
+    let image_id = sandbox
+        .snapshot_filesystem(&request.container_id, ttl(request.ttl_seconds)?)
+        .await?;
+    Ok(TaskSnapshotFilesystemResponse { image_id })
+}
+
+/// The SDKs that make this call promise to keep the image.
+async fn snapshot_filesystem_v1(
+    call: Call,
+    request: SandboxSnapshotFsRequest,
+) -> Answer<SandboxSnapshotFsResponse> {
+    let image_id = call
+        .sandbox(&request.sandbox_id)
+        .await?
+        .snapshot_filesystem("", None)
+        .await?;
+    Ok(SandboxSnapshotFsResponse {
+        image_id,
+        result: Some(encode::success()),
+        image_metadata: None,
+    })
+}
+
+async fn snapshot_directory(
+    call: Call,
+    request: TaskSnapshotDirectoryRequest,
+) -> Answer<TaskSnapshotDirectoryResponse> {
+    let sandbox = call.sandbox(&request.task_id).await?;
+    let image_id = sandbox
+        .snapshot_directory(
+            &request.container_id,
+            path(&request.path)?,
+            ttl(request.ttl_seconds)?,
+        )
+        .await?;
+    Ok(TaskSnapshotDirectoryResponse { image_id })
+}
+
+async fn get_exit_snapshot(
+    call: Call,
+    request: SandboxGetExitSnapshotRequest,
+) -> Answer<SandboxGetExitSnapshotResponse> {
+    let sandbox = call.sandbox(&request.sandbox_id).await?;
+    let outcome = match decode::within(request.timeout, sandbox.exit_snapshot())
+        .await
+        .transpose()?
+    {
+        None => Outcome::Pending(exit_snapshot::Pending {}),
+        Some(Ok(image_id)) => Outcome::Success(exit_snapshot::Success { image_id }),
+        Some(Err(message)) => Outcome::Error(exit_snapshot::Error {
+            error_code: ErrorCode::Internal.into(),
+            message,
+        }),
+    };
+    Ok(SandboxGetExitSnapshotResponse {
+        outcome: Some(outcome),
+    })
+}
+
+async fn mount(call: Call, request: TaskMountDirectoryRequest) -> Answer<()> {
+    let (sandbox, image_id) = (
+        call.sandbox(&request.task_id).await?,
+        decode::given(request.image_id),
+    );
+    Ok(sandbox
+        .mount_image(
+            &request.container_id,
+            path(&request.path)?,
+            image_id.as_deref(),
+        )
+        .await?)
+}
+
+async fn unmount(call: Call, request: TaskUnmountDirectoryRequest) -> Answer<()> {
+    Ok(call
+        .sandbox(&request.task_id)
+        .await?
+        .unmount_image(&request.container_id, path(&request.path)?)
+        .await?)
+}
+
+async fn reload_volumes(
+    call: Call,
+    request: TaskReloadVolumesRequest,
+) -> Answer<TaskReloadVolumesResponse> {
+    call.sandbox(&request.task_id)
+        .await?
+        .reload_volumes(&request.container_id)
+        .await?;
+    Ok(TaskReloadVolumesResponse {})
+}
+
+async fn reload_volumes_v1(
+    call: Call,
+    request: ContainerReloadVolumesRequest,
+) -> Answer<ContainerReloadVolumesResponse> {
+    call.sandbox(&request.task_id)
+        .await?
+        .reload_volumes("")
+        .await?;
+    Ok(ContainerReloadVolumesResponse {})
+}
+
+async fn legacy_filesystem(
+    _: Call,
+    _: ContainerFilesystemExecRequest,
+) -> Answer<ContainerFilesystemExecResponse> {
+    let text = "The legacy Sandbox filesystem API is no longer supported. Use sb.filesystem, in modal 1.4 or later.";
+    Err(Status::failed_precondition(text).into())
+}

@@ -1,0 +1,221 @@
+//! Apps' logs: the output of main processes.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use futures::{Stream, StreamExt, TryStreamExt, stream};
+use sandlot_core::apps::AppState;
+use sandlot_core::logs::{self, Entry};
+use sandlot_core::{Core, ids};
+use sandlot_proto::client::app_count_logs_response::LogBucket;
+use sandlot_proto::client::*;
+use tokio::time::Instant;
+
+use super::{decode, encode};
+use crate::grpc::Service::Client;
+use crate::grpc::{Answer, Call, Rpcs};
+
+pub(super) fn register(rpcs: &mut Rpcs) {
+    rpcs.streaming(Client, &["AppGetLogs"], follow);
+    rpcs.unary(Client, &["AppFetchLogs"], fetch);
+    rpcs.unary(Client, &["AppCountLogs"], count);
+}
+
+/// An empty text asks for nothing.
+struct Filter {
+    app_id: String,
+    sandbox_id: String,
+    function_id: String,
+    search_text: String,
+    source: i32,
+}
+
+/// The three requests have these fields in common.
+macro_rules! filter {
+    ($request:expr, $source:ident) => {
+        Filter {
+            app_id: $request.app_id.clone(),
+            sandbox_id: ids::sandbox_of(if $request.task_id.is_empty() {
+                &$request.sandbox_id
+            } else {
+                &$request.task_id
+            }),
+            function_id: $request.function_id.clone(),
+            search_text: $request.search_text.to_lowercase(),
+            source: $request.$source,
+        }
+    };
+}
+
+impl Filter {
+    fn passes(&self, entry: &Entry) -> bool {
+        let is = |wanted: &str, actual: &str| wanted.is_empty() || wanted == actual;
+        is(&self.app_id, &entry.origin.app_id)
+            && is(&self.sandbox_id, &entry.origin.sandbox_id)
+            && is(
+                &self.function_id,
+                entry.origin.function_id.as_deref().unwrap_or_default(),
+            )
+            && [0, descriptor(entry).into()].contains(&self.source)
+            && (self.search_text.is_empty()
+                || entry.text.to_lowercase().contains(&self.search_text))
+    }
+
+    fn between(&self, core: &Core, since: Option<f64>, until: Option<f64>) -> Vec<Arc<Entry>> {
+        let times = since.unwrap_or(0.0)..until.unwrap_or(f64::MAX);
+        core.logs
+            .after(0)
+            .into_iter()
+            .filter(|entry| times.contains(&entry.at) && self.passes(entry))
+            .collect()
+    }
+
+    /// Whether nothing more can come.
+    async fn is_done(&self, core: &Arc<Core>) -> Answer<bool> {
+        if !self.sandbox_id.is_empty() {
+            return Ok(core
+                .sandbox(&self.sandbox_id)
+                .await?
+                .status()
+                .result()
+                .is_some());
+        }
+        Ok(
+            core.apps.catalog.get(&self.app_id).await?.body.state == AppState::Stopped
+                && !core
+                    .sandboxes
+                    .running()
+                    .iter()
+                    .any(|sandbox| sandbox.definition().app_id == self.app_id),
+        )
+    }
+}
+
+fn descriptor(entry: &Entry) -> FileDescriptor {
+    match entry.stream {
+        logs::Stream::Stdout => FileDescriptor::Stdout,
+        logs::Stream::Stderr => FileDescriptor::Stderr,
+    }
+}
+
+fn batch(entry: &Entry) -> TaskLogsBatch {
+    let origin = &entry.origin;
+    let (container_id, container_name) = origin.container.clone().unwrap_or_default();
+    let item = TaskLogs {
+        data: entry.text.clone(),
+        timestamp: entry.at,
+        timestamp_ns: (entry.at * 1e6).round() as u64 * 1000,
+        file_descriptor: descriptor(entry).into(),
+        container_id,
+        container_name,
+        ..Default::default()
+    };
+    TaskLogsBatch {
+        task_id: ids::task_of(&origin.sandbox_id),
+        sandbox_id: if origin.function_id.is_none() {
+            origin.sandbox_id.clone()
+        } else {
+            String::new()
+        },
+        function_id: origin.function_id.clone().unwrap_or_default(),
+        entry_id: format!("{}-0", entry.number),
+        items: vec![item],
+        ..Default::default()
+    }
+}
+
+async fn follow(
+    call: Call,
+    request: AppGetLogsRequest,
+) -> Answer<impl Stream<Item = Answer<TaskLogsBatch>>> {
+    let filter = Arc::new(filter!(request, file_descriptor));
+    let after: u64 = request
+        .last_entry_id
+        .split('-')
+        .next()
+        .and_then(|text| text.parse().ok())
+        .unwrap_or(0);
+    let deadline = Instant::now() + decode::poll_time(request.timeout);
+    let next = move |after: Option<u64>| {
+        let (core, filter) = (call.core().clone(), filter.clone());
+        async move {
+            let Some(mut after) = after else {
+                return Answer::Ok(None);
+            };
+            loop {
+                // In this order nothing slips between the three.
+                let (news, is_done, entries) = (
+                    core.logs.news(),
+                    filter.is_done(&core).await?,
+                    core.logs.after(after),
+                );
+                after = entries.last().map_or(after, |last| last.number);
+                let mut batches: Vec<_> = entries
+                    .iter()
+                    .filter(|entry| filter.passes(entry))
+                    .map(|entry| batch(entry))
+                    .collect();
+                batches.extend(is_done.then(|| TaskLogsBatch {
+                    app_done: true,
+                    ..Default::default()
+                }));
+                if !batches.is_empty() {
+                    return Ok(Some((
+                        batches,
+                        Some(after).filter(|_| !is_done && Instant::now() < deadline),
+                    )));
+                }
+                if tokio::time::timeout_at(deadline, news).await.is_err() {
+                    return Ok(None);
+                }
+            }
+        }
+    };
+    Ok(stream::try_unfold(Some(after), next)
+        .map_ok(|batches| stream::iter(batches).map(Ok))
+        .try_flatten())
+}
+
+/// The latest, up to the limit.
+async fn fetch(call: Call, request: AppFetchLogsRequest) -> Answer<AppFetchLogsResponse> {
+    let entries = filter!(request, source).between(
+        call.core(),
+        decode::time(request.since),
+        decode::time(request.until),
+    );
+    let surplus = if request.limit == 0 {
+        0
+    } else {
+        entries.len().saturating_sub(request.limit as usize)
+    };
+    Ok(AppFetchLogsResponse {
+        batches: entries[surplus..]
+            .iter()
+            .map(|entry| batch(entry))
+            .collect(),
+    })
+}
+
+async fn count(call: Call, request: AppCountLogsRequest) -> Answer<AppCountLogsResponse> {
+    let (width, mut buckets) = (
+        u64::from(request.bucket_secs.max(1)),
+        BTreeMap::<u64, LogBucket>::new(),
+    );
+    for entry in filter!(request, source).between(
+        call.core(),
+        decode::time(request.since),
+        decode::time(request.until),
+    ) {
+        let start = entry.at as u64 / width * width;
+        let bucket = buckets.entry(start).or_default();
+        bucket.bucket_start_at = Some(encode::timestamp(start as f64));
+        match entry.stream {
+            logs::Stream::Stdout => bucket.stdout_logs += 1,
+            logs::Stream::Stderr => bucket.stderr_logs += 1,
+        }
+    }
+    Ok(AppCountLogsResponse {
+        app_id: request.app_id,
+        buckets: buckets.into_values().collect(),
+    })
+}

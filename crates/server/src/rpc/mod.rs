@@ -1,0 +1,36 @@
+//! Modal's RPCs. Each handler decodes, calls the core and encodes; V1 and V2 share theirs.
+
+mod apps;
+mod create;
+mod decode;
+mod encode;
+mod exec;
+mod files;
+mod lifecycle;
+mod logs;
+mod lookup;
+mod network;
+mod secrets;
+mod sidecars;
+mod streams;
+mod usage;
+mod workspace;
+
+use crate::grpc::Rpcs;
+
+pub(crate) fn all() -> Rpcs {
+    let mut rpcs = Rpcs::default();
+    apps::register(&mut rpcs);
+    create::register(&mut rpcs);
+    exec::register(&mut rpcs);
+    files::register(&mut rpcs);
+    lifecycle::register(&mut rpcs);
+    logs::register(&mut rpcs);
+    lookup::register(&mut rpcs);
+    secrets::register(&mut rpcs);
+    sidecars::register(&mut rpcs);
+    streams::register(&mut rpcs);
+    usage::register(&mut rpcs);
+    workspace::register(&mut rpcs);
+    rpcs
+}

@@ -1,0 +1,156 @@
+//! Egress rules, tunnels and connect tokens.
+
+use sandlot_net::{Allowlist, Egress, PortKind, PortSpec, Tunnel};
+use sandlot_proto::client;
+use sandlot_proto::client::network_access::NetworkAccessType;
+use sandlot_proto::client::outbound_policy::redirect::Redirect;
+use sandlot_proto::client::outbound_policy::route::Route;
+use sandlot_proto::client::outbound_policy::{self, PortRange};
+use sandlot_proto::client::sandbox::OpenPortsOneof;
+use tonic::Status;
+
+/// Where a new sandbox may connect.
+pub(crate) fn egress(definition: &client::Sandbox) -> Result<Egress, Status> {
+    if definition.experimental_outbound_policy.is_some() {
+        return Err(no_decryption("_experimental_outbound_policy"));
+    }
+    // It has no local meaning, but Modal would refuse a bad entry.
+    Allowlist::check_inbound(&definition.inbound_cidr_allowlist).map_err(status)?;
+    let access = match &definition.network_access {
+        _ if definition.block_network => Egress::Blocked,
+        Some(access) => from_access(access)?,
+        None => Egress::Open,
+    };
+    match (&definition.outbound_policy, access) {
+        (None, access) => Ok(access),
+        (Some(policy), Egress::Open) => from_routes(policy),
+        (Some(_), _) => Err(Status::invalid_argument(
+            "outbound_policy cannot be used with block_network or an outbound allowlist.",
+        )),
+    }
+}
+
+/// The tunnels that a new sandbox asks for.
+pub(crate) fn ports(definition: &client::Sandbox) -> Result<Vec<PortSpec>, Status> {
+    let Some(OpenPortsOneof::OpenPorts(open)) = &definition.open_ports_oneof else {
+        return Ok(Vec::new());
+    };
+    let specs: Vec<_> = open.ports.iter().map(port_spec).collect::<Result<_, _>>()?;
+    PortSpec::check_all(&specs).map_err(status)?;
+    Ok(specs)
+}
+
+pub(crate) fn tunnel_data(tunnel: &Tunnel) -> client::TunnelData {
+    let (unencrypted_host, unencrypted_port) = tunnel.tcp.clone().unzip();
+    client::TunnelData {
+        host: tunnel.host.clone(),
+        port: tunnel.port.into(),
+        unencrypted_host,
+        unencrypted_port: unencrypted_port.map(u32::from),
+        container_port: tunnel.container_port.into(),
+    }
+}
+
+fn port_spec(spec: &client::PortSpec) -> Result<PortSpec, Status> {
+    let kind = match client::TunnelType::try_from(spec.tunnel_type.unwrap_or_default()) {
+        Ok(client::TunnelType::Unspecified) if spec.unencrypted => PortKind::Unencrypted,
+        Ok(client::TunnelType::Unspecified) => PortKind::Tls,
+        Ok(client::TunnelType::H2) => PortKind::H2,
+        Ok(client::TunnelType::H3) | Err(_) => {
+            return Err(Status::unimplemented(
+                "sandlot does not support h3_ports: it carries no UDP. Use h2_ports.",
+            ));
+        }
+    };
+    let port = PortSpec::parse_port(spec.port).map_err(status)?;
+    Ok(PortSpec { port, kind })
+}
+
+fn from_access(access: &client::NetworkAccess) -> Result<Egress, Status> {
+    match NetworkAccessType::try_from(access.network_access_type) {
+        Ok(NetworkAccessType::Unspecified | NetworkAccessType::Open) => Ok(Egress::Open),
+        Ok(NetworkAccessType::Blocked) => Ok(Egress::Blocked),
+        Ok(NetworkAccessType::Allowlist) => {
+            let list = Allowlist::parse(&access.allowed_cidrs, &access.allowed_domains);
+            Ok(Egress::Only(list.map_err(status)?))
+        }
+        // The getter would read a newer kind of rule as open.
+        Err(_) => Err(unsupported_rule("this kind of network_access")),
+    }
+}
+
+/// Only the last route can block, so the order of the others does not matter: they form a list.
+fn from_routes(policy: &client::OutboundPolicy) -> Result<Egress, Status> {
+    if policy.tls_decryption.is_some_and(|tls| tls.allowed) {
+        return Err(no_decryption("allow_tls_decryption=True"));
+    }
+    let misplaced = || {
+        Status::invalid_argument(
+            "An outbound policy has one OutboundRoute.any(), as its last route.",
+        )
+    };
+    let (last, routes) = policy.routes.split_last().ok_or_else(misplaced)?;
+    let (mut cidrs, mut domains) = (Vec::new(), Vec::new());
+    for route in routes {
+        match &route.route {
+            Some(Route::Ip(ip)) => {
+                check_plain(ip.transport, &ip.ports, &ip.redirect)?;
+                cidrs.extend(&ip.cidrs);
+            }
+            Some(Route::Tls(tls)) => {
+                check_plain(tls.transport, &tls.ports, &tls.redirect)?;
+                domains.extend(&tls.domains);
+            }
+            Some(Route::Https(_)) => return Err(no_decryption("OutboundRoute.https")),
+            Some(Route::Any(_)) => return Err(misplaced()),
+            None => return Err(unsupported_rule("this kind of outbound route")),
+        }
+    }
+    let list = Allowlist::parse(&cidrs, &domains).map_err(status)?;
+    let Some(Route::Any(rest)) = &last.route else {
+        return Err(misplaced());
+    };
+    match rest.redirect.as_ref().map(|to| &to.redirect) {
+        None => Ok(Egress::Open),
+        Some(Some(Redirect::Block(_))) => Ok(Egress::Only(list.filtering_dns())),
+        Some(_) => Err(unsupported_rule("routing through a proxy or a sidecar")),
+    }
+}
+
+/// The wire has these options before any SDK does. To ignore one would open more than was asked.
+fn check_plain(
+    transport: i32,
+    ports: &[PortRange],
+    redirect: &Option<outbound_policy::Redirect>,
+) -> Result<(), Status> {
+    let is_unspecified = transport == i32::from(outbound_policy::Transport::Unspecified);
+    if is_unspecified && ports.is_empty() && redirect.is_none() {
+        Ok(())
+    } else {
+        Err(unsupported_rule(
+            "a transport, ports or a redirect on an ip or tls route",
+        ))
+    }
+}
+
+fn unsupported_rule(what: &str) -> Status {
+    Status::unimplemented(format!(
+        "sandlot does not support {what}. Use OutboundRoute.ip, .tls and .any().block()."
+    ))
+}
+
+fn no_decryption(option: &str) -> Status {
+    Status::unimplemented(format!(
+        "sandlot does not support TLS decryption, which {option} needs. \
+         Allow the domain with OutboundRoute.tls, and give the sandbox its secret with secrets=."
+    ))
+}
+
+fn status(error: sandlot_net::Error) -> Status {
+    let text = error.to_string();
+    match error.kind() {
+        sandlot_net::ErrorKind::Invalid => Status::invalid_argument(text),
+        sandlot_net::ErrorKind::Conflict => Status::failed_precondition(text),
+        sandlot_net::ErrorKind::Failed => Status::internal(text),
+    }
+}

@@ -1,0 +1,165 @@
+//! Sidecar containers.
+
+use sandlot_core::sandbox::Sidecar;
+use sandlot_net::Egress;
+use sandlot_proto::client::{
+    self, SandboxContainerCreateV2Request, SandboxContainerCreateV2Response,
+};
+use sandlot_proto::router::*;
+
+use super::{create, decode, encode, network};
+use crate::grpc::Service::{Client, Router};
+use crate::grpc::{Answer, Call, Refusal, Rpcs};
+
+pub(super) fn register(rpcs: &mut Rpcs) {
+    rpcs.once(Client, &["SandboxContainerCreateV2"], create_v2);
+    rpcs.once(Router, &["TaskContainerCreate"], create_v1);
+    rpcs.unary(Router, &["TaskContainerGet"], get);
+    rpcs.unary(Router, &["TaskContainerList"], list);
+    rpcs.unary(Router, &["TaskContainerWait"], wait);
+    rpcs.unary(Router, &["TaskContainerTerminate"], terminate);
+}
+
+async fn create_v2(
+    call: Call,
+    request: SandboxContainerCreateV2Request,
+) -> Answer<SandboxContainerCreateV2Response> {
+    let (sandbox, definition) = (
+        call.sandbox(&request.sandbox_id).await?,
+        request.definition.unwrap_or_default(),
+    );
+    if network::egress(&definition)? != Egress::Open && !sandbox.definition().block_network {
+        return Err(Refusal::unsupported(
+            "In sandlot a sidecar shares its Sandbox's network. Set the outbound rules on the Sandbox.",
+        ));
+    }
+    if definition
+        .resources
+        .as_ref()
+        .is_some_and(|resources| resources.memory_mb > 0)
+    {
+        call.warn(
+            "A sidecar's memory reserve has no effect in sandlot: it shares its sandbox's limit.",
+        );
+    }
+    let spec = create::container(
+        definition,
+        request.ephemeral_secrets,
+        request.secret_sources,
+    );
+    let sidecar = sandbox.add_sidecar(request.container_name, spec).await?;
+    Ok(SandboxContainerCreateV2Response {
+        container_id: sidecar.id.clone(),
+        container_name: sidecar.name.clone(),
+    })
+}
+
+async fn create_v1(
+    call: Call,
+    request: TaskContainerCreateRequest,
+) -> Answer<TaskContainerCreateResponse> {
+    let definition = client::Sandbox {
+        image_id: request.image_id,
+        entrypoint_args: request.args,
+        workdir: Some(request.workdir),
+        secret_ids: request.secret_ids,
+        volume_mounts: request.volume_mounts,
+        network_access: request.network_access,
+        pty_info: request.pty_info,
+        ..Default::default()
+    };
+    let request = SandboxContainerCreateV2Request {
+        sandbox_id: request.task_id,
+        container_name: request.container_name,
+        definition: Some(definition),
+        ephemeral_secrets: Some(client::StringMap {
+            contents: request.env,
+        }),
+        secret_sources: request.secret_sources,
+        ..Default::default()
+    };
+    let SandboxContainerCreateV2Response {
+        container_id,
+        container_name,
+    } = create_v2(call, request).await?;
+    Ok(TaskContainerCreateResponse {
+        container_id,
+        container_name,
+    })
+}
+
+fn info(sidecar: &Sidecar) -> TaskContainerInfo {
+    let result = sidecar.result().as_ref().map(encode::result);
+    let status = if result.is_some() {
+        "terminated"
+    } else {
+        "running"
+    };
+    TaskContainerInfo {
+        container_id: sidecar.id.clone(),
+        container_name: sidecar.name.clone(),
+        status: status.into(),
+        result,
+    }
+}
+
+async fn list(call: Call, request: TaskContainerListRequest) -> Answer<TaskContainerListResponse> {
+    let sidecars = call.sandbox(&request.task_id).await?.sidecars();
+    let containers = sidecars.iter().map(|sidecar| info(sidecar));
+    Ok(TaskContainerListResponse {
+        containers: containers
+            .filter(|info| request.include_terminated || info.result.is_none())
+            .collect(),
+    })
+}
+
+async fn get(call: Call, request: TaskContainerGetRequest) -> Answer<TaskContainerGetResponse> {
+    let TaskContainerGetRequest {
+        task_id,
+        container_name,
+        include_terminated,
+    } = request;
+    let containers = list(
+        call,
+        TaskContainerListRequest {
+            task_id,
+            include_terminated,
+        },
+    )
+    .await?
+    .containers;
+    let latest = containers
+        .into_iter()
+        .rfind(|info| info.container_name == container_name);
+    let found = latest.ok_or_else(|| {
+        Refusal::not_found(format!(
+            "Container with name '{container_name:.80}' not found."
+        ))
+    })?;
+    Ok(TaskContainerGetResponse {
+        container: Some(found),
+    })
+}
+
+async fn wait(call: Call, request: TaskContainerWaitRequest) -> Answer<TaskContainerWaitResponse> {
+    let sidecar = call
+        .sandbox(&request.task_id)
+        .await?
+        .sidecar(&request.container_id)?;
+    decode::within(request.timeout, sidecar.ended()).await;
+    Ok(TaskContainerWaitResponse {
+        result: info(&sidecar).result,
+    })
+}
+
+async fn terminate(
+    call: Call,
+    request: TaskContainerTerminateRequest,
+) -> Answer<TaskContainerTerminateResponse> {
+    call.sandbox(&request.task_id)
+        .await?
+        .sidecar(&request.container_id)?
+        .terminate()
+        .await;
+    Ok(TaskContainerTerminateResponse {})
+}

@@ -1,0 +1,121 @@
+//! One port for TLS, cleartext HTTP/2 and HTTP/1.1, told apart by the first bytes.
+
+use std::convert::Infallible;
+use std::error::Error;
+use std::sync::{Arc, LazyLock};
+use std::time::Duration;
+
+use axum::body::Body;
+use http::Request;
+use hyper::body::Incoming;
+use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
+use hyper_util::server::conn::auto;
+use tokio::net::{TcpListener, TcpStream};
+use tokio::time::timeout;
+use tokio_rustls::TlsAcceptor;
+use tokio_util::either::Either;
+use tokio_util::sync::CancellationToken;
+use tower::ServiceExt;
+
+use crate::grpc::{self, Caller};
+use crate::tokens::header;
+use crate::{Server, web};
+
+const TLS_HANDSHAKE: u8 = 0x16;
+const GREETING_TIME: Duration = Duration::from_secs(60);
+/// A failed `accept` would otherwise spin while descriptors are short.
+const ACCEPT_BACKOFF: Duration = Duration::from_millis(50);
+/// Every sandbox can have a wait and two reads open on one connection.
+const MAX_STREAMS: u32 = 20_000;
+const STREAM_WINDOW: u32 = 2 << 20;
+/// Far above a stream's, so that a command which reads no input stalls only its own.
+const CONNECTION_WINDOW: u32 = 256 << 20;
+
+type Failure = Box<dyn Error + Send + Sync>;
+
+/// Serves everyone who connects as `caller`, until `closed`.
+pub(crate) async fn serve(
+    listener: TcpListener,
+    server: Arc<Server>,
+    caller: Caller,
+    closed: CancellationToken,
+) {
+    let routes = web::routes(server.clone(), &caller);
+    while let Some(accepted) = closed.run_until_cancelled(listener.accept()).await {
+        let Ok((socket, _)) = accepted else {
+            tokio::time::sleep(ACCEPT_BACKOFF).await;
+            continue;
+        };
+        let (connection, closed) = (
+            connection(socket, server.clone(), caller.clone(), routes.clone()),
+            closed.clone(),
+        );
+        tokio::spawn(async move {
+            if let Some(Err(error)) = closed.run_until_cancelled(connection).await {
+                tracing::debug!("a connection ended: {error}");
+            }
+        });
+    }
+}
+
+async fn connection(
+    socket: TcpStream,
+    server: Arc<Server>,
+    caller: Caller,
+    routes: axum::Router,
+) -> Result<(), Failure> {
+    socket.set_nodelay(true)?;
+    let (address, mut first) = (socket.local_addr()?, [0]);
+    timeout(GREETING_TIME, socket.peek(&mut first)).await??;
+    let stream = match first {
+        [TLS_HANDSHAKE] => {
+            let acceptor = TLS.as_ref().map_err(ToString::to_string)?;
+            Either::Left(Box::new(
+                timeout(GREETING_TIME, acceptor.accept(socket)).await??,
+            ))
+        }
+        _ => Either::Right(socket),
+    };
+    let service = hyper::service::service_fn(move |request: Request<Incoming>| {
+        let (server, caller, routes) = (server.clone(), caller.clone(), routes.clone());
+        async move {
+            if header(request.headers(), "content-type")
+                .is_some_and(|kind| kind.starts_with("application/grpc"))
+            {
+                Ok::<_, Infallible>(
+                    grpc::answer(server, caller, address, request)
+                        .await
+                        .map(Body::new),
+                )
+            } else {
+                routes.oneshot(request).await
+            }
+        }
+    });
+    let mut builder = auto::Builder::new(TokioExecutor::new());
+    builder.http1().timer(TokioTimer::new());
+    builder
+        .http2()
+        .max_concurrent_streams(MAX_STREAMS)
+        .max_pending_accept_reset_streams(MAX_STREAMS as usize)
+        .initial_stream_window_size(STREAM_WINDOW)
+        .initial_connection_window_size(CONNECTION_WINDOW)
+        .max_frame_size(STREAM_WINDOW / 4);
+    builder
+        .serve_connection(TokioIo::new(stream), service)
+        .await
+}
+
+/// Older SDKs insist on TLS for the router, and take any certificate from a local one.
+static TLS: LazyLock<Result<TlsAcceptor, Failure>> = LazyLock::new(|| {
+    let made =
+        rcgen::generate_simple_self_signed(["localhost".to_owned(), "127.0.0.1".to_owned()])?;
+    let key = rustls::pki_types::PrivatePkcs8KeyDer::from(made.signing_key.serialize_der());
+    let mut config =
+        rustls::ServerConfig::builder_with_provider(Arc::new(sandlot_net::crypto_provider()))
+            .with_safe_default_protocol_versions()?
+            .with_no_client_auth()
+            .with_single_cert(vec![made.cert.der().clone()], key.into())?;
+    config.alpn_protocols = vec![b"h2".to_vec(), b"http/1.1".to_vec()];
+    Ok(TlsAcceptor::from(Arc::new(config)))
+});

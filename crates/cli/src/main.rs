@@ -1,3 +1,67 @@
-//! Real local sandboxes for unmodified Modal SDKs.
+//! The `sandlot` command.
 
-fn main() {}
+mod logging;
+mod options;
+mod record;
+mod run;
+mod serve;
+mod signals;
+mod variables;
+
+use std::process::ExitCode;
+
+use anyhow::Context;
+use clap::{CommandFactory, FromArgMatches, Parser};
+
+/// Real local sandboxes for unmodified Modal SDKs.
+#[derive(Parser)]
+#[command(name = "sandlot", version)]
+enum Command {
+    /// Run a command against a private daemon, then end every sandbox
+    Run(run::Args),
+    /// Run a lasting daemon
+    Serve(serve::Args),
+    /// Print the variables that point a shell at the running `serve`
+    Env(variables::Args),
+}
+
+impl Command {
+    async fn execute(self) -> anyhow::Result<ExitCode> {
+        match self {
+            Command::Run(args) => return run::run(args).await,
+            Command::Serve(args) => serve::run(args).await?,
+            Command::Env(args) => variables::run(args)?,
+        }
+        Ok(ExitCode::SUCCESS)
+    }
+}
+
+fn main() -> ExitCode {
+    // Under `run` the ordinary exit codes belong to the user's command.
+    let is_run = std::env::args_os().nth(1).is_some_and(|word| word == "run");
+    let failure = |usual: u8| ExitCode::from(if is_run { run::OWN_FAILURE } else { usual });
+
+    let matches = options::without_empty_variables(Command::command()).try_get_matches();
+    match matches.and_then(|matches| Command::from_arg_matches(&matches)) {
+        Ok(command) => start(command).unwrap_or_else(|error| {
+            logging::report(&error);
+            failure(1)
+        }),
+        Err(usage) if usage.use_stderr() => {
+            let _ = usage.print();
+            failure(2)
+        }
+        Err(help) => help.exit(),
+    }
+}
+
+fn start(command: Command) -> anyhow::Result<ExitCode> {
+    logging::init()?;
+    // This fails only if a provider is installed already.
+    let _ = sandlot_net::crypto_provider().install_default();
+    let runtime = tokio::runtime::Runtime::new().context("starting the async runtime")?;
+    let outcome = runtime.block_on(command.execute());
+    // A name look-up that is still blocked must not hold up the exit.
+    runtime.shutdown_background();
+    outcome
+}

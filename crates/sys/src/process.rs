@@ -7,6 +7,7 @@ use std::process::Command;
 
 use nix::sched::{CloneFlags, unshare};
 use nix::sys::prctl;
+use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use nix::sys::signal::Signal;
 use nix::unistd::{Pid, getpid, getppid};
 
@@ -93,9 +94,13 @@ pub fn reap_children_automatically() {
 }
 
 /// Has the kernel kill the command's process when the thread that starts it ends.
+/// It also gets today's limit on open files, which the daemon is about to raise for itself.
 pub fn tie_to_parent(command: &mut Command) {
     let parent = getpid();
+    let open_files = getrlimit(Resource::RLIMIT_NOFILE);
     let tie = move || {
+        let (soft, hard) = open_files?;
+        setrlimit(Resource::RLIMIT_NOFILE, soft, hard)?;
         prctl::set_pdeathsig(Signal::SIGKILL)?;
         // The parent may have died before that took effect.
         match getppid() == parent {
@@ -103,6 +108,6 @@ pub fn tie_to_parent(command: &mut Command) {
             false => Err(io::Error::from_raw_os_error(libc::ESRCH)),
         }
     };
-    // SAFETY: between fork and exec, `tie` makes two system calls, and neither allocates nor locks.
+    // SAFETY: between fork and exec, `tie` makes three system calls, and neither allocates nor locks.
     unsafe { command.pre_exec(tie) };
 }

@@ -1,0 +1,198 @@
+//! The options that several commands share. Each has a `SANDLOT_*` variable.
+
+use std::num::{NonZeroU16, NonZeroU64, NonZeroUsize};
+use std::path::PathBuf;
+
+use anyhow::Context;
+use bytesize::ByteSize;
+use clap::builder::BoolishValueParser;
+use ipnet::IpNet;
+use sandlot_core::Config;
+use sandlot_image::Pull;
+
+#[derive(clap::Args, Clone)]
+pub struct Home {
+    /// Where all state is kept [default: $XDG_DATA_HOME/sandlot]
+    #[arg(long, env = "SANDLOT_HOME", value_name = "DIR", global = true)]
+    home: Option<PathBuf>,
+}
+
+impl Home {
+    pub fn path(&self) -> anyhow::Result<PathBuf> {
+        if let Some(home) = &self.home {
+            return std::path::absolute(home)
+                .with_context(|| format!("locating the home {}", home.display()));
+        }
+        let data = std::env::var_os("XDG_DATA_HOME")
+            .map(PathBuf::from)
+            .filter(|folder| folder.is_absolute())
+            .or_else(|| Some(std::env::home_dir()?.join(".local/share")))
+            .context("this user has no home folder to keep state in; pass --home")?;
+        Ok(data.join("sandlot"))
+    }
+}
+
+/// Where images are kept, and where they come from.
+#[derive(clap::Args, Clone)]
+pub struct StoreOptions {
+    #[command(flatten)]
+    pub home: Home,
+    /// When to ask a registry for an image: missing, always or never
+    #[arg(
+        long,
+        env = "SANDLOT_PULL",
+        value_name = "WHEN",
+        default_value = "missing",
+        global = true
+    )]
+    pull: Pull,
+    /// Ask this registry in place of Docker Hub
+    #[arg(
+        long,
+        env = "SANDLOT_REGISTRY_MIRROR",
+        value_name = "URL",
+        global = true
+    )]
+    #[arg(hide_env_values = true)]
+    registry_mirror: Option<String>,
+    /// Let nothing leave the machine: no pulls, no stand-in builds, no egress
+    #[arg(long, env = "SANDLOT_OFFLINE", value_parser = BoolishValueParser::new(), global = true)]
+    offline: bool,
+}
+
+impl StoreOptions {
+    pub fn config(&self) -> anyhow::Result<Config> {
+        Ok(Config {
+            home: self.home.path()?,
+            pull: self.pull,
+            registry_mirror: self.registry_mirror.clone(),
+            offline: self.offline,
+            ..Config::default()
+        })
+    }
+}
+
+#[derive(clap::Args, Clone)]
+pub struct DaemonOptions {
+    #[command(flatten)]
+    pub store: StoreOptions,
+    /// Start with no apps, volumes, secrets, snapshots or records, and drop them at exit
+    #[arg(long, env = "SANDLOT_FRESH", value_parser = BoolishValueParser::new())]
+    fresh: bool,
+    /// Load fault rules from this TOML file
+    #[arg(long, env = "SANDLOT_FAULTS", value_name = "FILE")]
+    faults: Option<PathBuf>,
+
+    /// Let sandboxes reach this port of the host's loopback as host.sandlot.internal (repeatable)
+    #[arg(
+        long,
+        env = "SANDLOT_ALLOW_HOST",
+        value_name = "PORT",
+        value_delimiter = ','
+    )]
+    #[arg(help_heading = "Network", value_parser = port)]
+    allow_host: Vec<NonZeroU16>,
+    /// Let sandboxes reach this private range (repeatable)
+    #[arg(
+        long,
+        env = "SANDLOT_ALLOW_NET",
+        value_name = "CIDR",
+        value_delimiter = ','
+    )]
+    #[arg(help_heading = "Network", value_parser = range)]
+    allow_net: Vec<IpNet>,
+    /// Give sandboxes private ranges and the host's mirror, proxy and CA settings, as builds have
+    #[arg(long, env = "SANDLOT_SHARE_MIRRORS", value_parser = BoolishValueParser::new())]
+    #[arg(help_heading = "Network")]
+    share_mirrors: bool,
+
+    /// Make a plain memory= or cpu= a hard limit, as on a crowded host
+    #[arg(long, env = "SANDLOT_ENFORCE_REQUESTS", value_parser = BoolishValueParser::new())]
+    #[arg(help_heading = "Limits")]
+    enforce_requests: bool,
+    /// The most that each sandbox may write to its own filesystem, such as 64MiB
+    #[arg(long, env = "SANDLOT_DISK_LIMIT", value_name = "SIZE", value_parser = size)]
+    #[arg(help_heading = "Limits")]
+    disk_limit: Option<u64>,
+    /// The most output that is kept for each sandbox, over all its processes
+    #[arg(long, env = "SANDLOT_OUTPUT_LIMIT", value_name = "SIZE", value_parser = size)]
+    #[arg(help_heading = "Limits")]
+    output_limit: Option<u64>,
+    /// The most processes and threads that each sandbox may have
+    #[arg(
+        long,
+        env = "SANDLOT_PIDS_LIMIT",
+        value_name = "N",
+        help_heading = "Limits"
+    )]
+    pids_limit: Option<NonZeroU64>,
+    /// The most sandboxes that may run at once
+    #[arg(
+        long,
+        env = "SANDLOT_MAX_SANDBOXES",
+        value_name = "N",
+        help_heading = "Limits"
+    )]
+    max_sandboxes: Option<NonZeroUsize>,
+    /// A delegated cgroup to work beneath, where there is no systemd to ask
+    #[arg(
+        long,
+        env = "SANDLOT_CGROUP_PARENT",
+        value_name = "PATH",
+        help_heading = "Limits"
+    )]
+    cgroup_parent: Option<PathBuf>,
+    /// Run gpu= sandboxes without a GPU, with a warning, instead of refusing them
+    #[arg(long, env = "SANDLOT_IGNORE_GPU", value_parser = BoolishValueParser::new())]
+    #[arg(help_heading = "Limits")]
+    ignore_gpu: bool,
+}
+
+impl DaemonOptions {
+    pub fn config(&self) -> anyhow::Result<Config> {
+        Ok(Config {
+            fresh: self.fresh,
+            faults: self.faults.clone(),
+            allow_host: self.allow_host.iter().map(|port| port.get()).collect(),
+            allow_net: self.allow_net.clone(),
+            share_mirrors: self.share_mirrors,
+            enforce_requests: self.enforce_requests,
+            disk_limit: self.disk_limit,
+            output_limit: self.output_limit,
+            pids_limit: self.pids_limit.map(NonZeroU64::get),
+            max_sandboxes: self.max_sandboxes.map(NonZeroUsize::get),
+            cgroup_parent: self.cgroup_parent.clone(),
+            ignore_gpu: self.ignore_gpu,
+            ..self.store.config()?
+        })
+    }
+}
+
+/// Makes an empty variable count as unset, which is how CI systems pass a missing input.
+pub fn without_empty_variables(command: clap::Command) -> clap::Command {
+    command
+        .mut_args(|option| match option.get_env().and_then(std::env::var_os) {
+            Some(value) if value.is_empty() => option.env(None),
+            _ => option,
+        })
+        .mut_subcommands(without_empty_variables)
+}
+
+fn port(text: &str) -> Result<NonZeroU16, &'static str> {
+    text.trim()
+        .parse()
+        .map_err(|_| "write a port from 1 to 65535")
+}
+
+fn range(text: &str) -> Result<IpNet, &'static str> {
+    text.trim()
+        .parse()
+        .map_err(|_| "write a range such as 10.0.0.0/8, or 10.1.2.3/32 for one address")
+}
+
+fn size(text: &str) -> Result<u64, &'static str> {
+    match text.trim().parse() {
+        Ok(ByteSize(bytes)) if bytes > 0 => Ok(bytes),
+        _ => Err("write a size above zero, such as 64MiB or 2GB"),
+    }
+}

@@ -1,0 +1,99 @@
+//! How other commands find a daemon. Each `serve` keeps a file in the home's `serve` folder, and
+//! holds a lock on it, so a file that a crash left behind is never mistaken for a live daemon.
+
+use std::collections::BTreeMap;
+use std::fs::{self, File, TryLockError};
+use std::io::{self, BufReader, Write};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, ensure};
+use serde::{Deserialize, Serialize};
+use tempfile::NamedTempFile;
+
+pub type Variables = BTreeMap<String, String>;
+
+const FORMAT_VERSION: u32 = 1;
+
+#[derive(Serialize, Deserialize)]
+struct Contents {
+    version: u32,
+    #[serde(default)]
+    variables: Variables,
+}
+
+/// Announces a daemon until it is dropped.
+pub struct Record {
+    path: PathBuf,
+    _lock: File,
+}
+
+impl Record {
+    pub fn publish(home: &Path, variables: &Variables) -> anyhow::Result<Record> {
+        let folder = home.join("serve");
+        let write = || -> io::Result<Record> {
+            fs::create_dir_all(&folder)?;
+            for (path, file) in records(home) {
+                if !is_live(&file) {
+                    let _ = fs::remove_file(path);
+                }
+            }
+            // It gets its real name only once it is locked and complete.
+            let mut draft = NamedTempFile::with_suffix_in(".draft", &folder)?;
+            draft.as_file().lock()?;
+            let contents = Contents {
+                version: FORMAT_VERSION,
+                variables: variables.clone(),
+            };
+            draft.write_all(&serde_json::to_vec(&contents)?)?;
+            let path = folder.join(format!("{:016x}.json", rand::random::<u64>()));
+            let _lock = draft.persist(&path)?;
+            Ok(Record { path, _lock })
+        };
+        write().with_context(|| format!("writing the daemon's record in {}", folder.display()))
+    }
+}
+
+impl Drop for Record {
+    fn drop(&mut self) {
+        let _ = fs::remove_file(&self.path);
+    }
+}
+
+/// The variables of the home's `serve`, or of the newest one if several are running.
+pub fn newest_serve(home: &Path) -> anyhow::Result<Variables> {
+    let (path, file) = records(home)
+        .filter(|(_, file)| is_live(file))
+        .max_by_key(|(_, file)| file.metadata().and_then(|about| about.modified()).ok())
+        .with_context(|| {
+            format!(
+                "no daemon is serving the home {}; start one with `sandlot serve`",
+                home.display()
+            )
+        })?;
+    let contents: Contents = serde_json::from_reader(BufReader::new(file))
+        .with_context(|| format!("reading {}", path.display()))?;
+    ensure!(
+        contents.version == FORMAT_VERSION,
+        "{} is from another version of sandlot; restart `sandlot serve` with this one",
+        path.display()
+    );
+    Ok(contents.variables)
+}
+
+fn records(home: &Path) -> impl Iterator<Item = (PathBuf, File)> {
+    let entries = fs::read_dir(home.join("serve"))
+        .into_iter()
+        .flatten()
+        .flatten();
+    entries
+        .map(|entry| entry.path())
+        .filter(|path| {
+            path.extension()
+                .is_some_and(|extension| extension == "json")
+        })
+        .filter_map(|path| File::open(&path).ok().map(|file| (path, file)))
+}
+
+fn is_live(record: &File) -> bool {
+    matches!(record.try_lock_shared(), Err(TryLockError::WouldBlock))
+}

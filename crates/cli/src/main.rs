@@ -1,5 +1,6 @@
 //! The `sandlot` command.
 
+mod image;
 mod logging;
 mod options;
 mod record;
@@ -23,6 +24,8 @@ enum Command {
     Serve(serve::Args),
     /// Print the variables that point a shell at the running `serve`
     Env(variables::Args),
+    /// Import, pull, list, carry and remove images
+    Image(image::Args),
 }
 
 impl Command {
@@ -31,6 +34,7 @@ impl Command {
             Command::Run(args) => return run::run(args).await,
             Command::Serve(args) => serve::run(args).await?,
             Command::Env(args) => variables::run(args)?,
+            Command::Image(args) => image::run(args).await?,
         }
         Ok(ExitCode::SUCCESS)
     }

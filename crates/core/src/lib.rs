@@ -1,6 +1,7 @@
 //! Apps, sandboxes, output, volumes, secrets, faults and records. Knows nothing of the wire.
 
 pub mod apps;
+mod builds;
 pub mod clock;
 mod config;
 mod daemon;
@@ -19,6 +20,7 @@ pub mod store;
 pub mod text;
 pub mod volumes;
 
+pub use builds::BuildInputs;
 pub use config::Config;
 pub use daemon::Core;
 pub use error::{Error, Result};

@@ -1,5 +1,6 @@
 //! The gRPC and HTTP adapters onto the core, all on one port.
 
+mod blobs;
 mod daemon;
 mod grpc;
 mod rpc;

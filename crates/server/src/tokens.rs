@@ -32,8 +32,13 @@ impl Tokens {
     }
 
     pub fn derive(&self, scope: Scope) -> String {
+        self.sign(&format!("{scope:?}"))
+    }
+
+    /// A token that opens only what `subject` names.
+    pub fn sign(&self, subject: &str) -> String {
         let key = hmac::Key::new(hmac::HMAC_SHA256, self.secret.as_bytes());
-        hex::encode(&hmac::sign(&key, format!("{scope:?}").as_bytes()).as_ref()[..16])
+        hex::encode(&hmac::sign(&key, subject.as_bytes()).as_ref()[..16])
     }
 
     /// A derived token in the shape that the SDKs parse.

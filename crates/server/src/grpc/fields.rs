@@ -9,7 +9,10 @@ use serde::Deserialize;
 use super::wire::{self, SCHEMA};
 use super::{Answer, Call, Refusal};
 
-const FILES: &[&str] = &[include_str!("../../fields/sandbox.toml")];
+const FILES: &[&str] = &[
+    include_str!("../../fields/image.toml"),
+    include_str!("../../fields/sandbox.toml"),
+];
 
 /// `--ignore-gpu` turns the refusal of these into a warning.
 const GPU_FIELDS: [&str; 2] = ["gpu_config", "ranked_gpus"];

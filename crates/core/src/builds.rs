@@ -1,0 +1,99 @@
+//! Image builds, with the secrets, volumes and logs that the image crate knows nothing of.
+
+use std::sync::Arc;
+
+use futures::FutureExt;
+use futures::future::BoxFuture;
+use sandlot_image::{BuildRequest, Credentials, Started, StepMounts, StepVolumes};
+use sandlot_runtime::{Container, Mount};
+
+use crate::logs::{Origin, Stream};
+use crate::secrets::Source;
+use crate::volumes::{Mounted, VolumeMount};
+use crate::{Core, Error, Result};
+
+/// The objects that a build names by id.
+pub struct BuildInputs {
+    pub secret_ids: Vec<String>,
+    pub registry_secret_id: Option<String>,
+    pub volumes: Vec<VolumeMount>,
+}
+
+impl Core {
+    /// Answers from the cache or starts the build, whose log is also kept with its app's.
+    pub async fn build_image(
+        self: &Arc<Self>,
+        mut request: BuildRequest,
+        inputs: BuildInputs,
+    ) -> Result<Started> {
+        let secrets = self
+            .secrets
+            .resolve(inputs.secret_ids.into_iter().map(Source::Secret))
+            .await?;
+        request.secrets = secrets.values;
+        request.mask = Some(Arc::new(move |line| {
+            secrets.mask.end_of_output(line, usize::MAX)
+        }));
+        if let Some(id) = inputs.registry_secret_id {
+            request.credentials = Some(Credentials::from_secret(&self.secrets.values(&id).await?)?);
+        }
+        if !inputs.volumes.is_empty() {
+            request.volumes = Some(Arc::new(BuildVolumes {
+                core: self.clone(),
+                mounts: inputs.volumes,
+            }));
+        }
+        let (logs, app_id) = (self.logs.clone(), request.app_id.clone());
+        request.watcher = Some(Arc::new(move |image_id, text| {
+            let origin = Origin {
+                app_id: app_id.clone(),
+                sandbox_id: image_id.to_owned(),
+                ..Origin::default()
+            };
+            logs.add(&Arc::new(origin), Stream::Stdout, text.to_owned());
+        }));
+        Ok(self.images.build(request).await?)
+    }
+}
+
+struct BuildVolumes {
+    core: Arc<Core>,
+    mounts: Vec<VolumeMount>,
+}
+
+impl StepVolumes for BuildVolumes {
+    fn key(&self) -> String {
+        let mounts = self
+            .mounts
+            .iter()
+            .map(|mount| (&mount.volume_id, &mount.path, &mount.sub_path));
+        serde_json::json!(mounts.collect::<Vec<_>>()).to_string()
+    }
+
+    fn mount(&self) -> BoxFuture<'_, sandlot_image::Result<Box<dyn StepMounts>>> {
+        async {
+            Ok(Box::new(
+                self.core
+                    .volumes
+                    .mount(&self.mounts)
+                    .await
+                    .map_err(in_step)?,
+            ) as _)
+        }
+        .boxed()
+    }
+}
+
+impl StepMounts for Mounted {
+    fn mounts(&self) -> Vec<Mount> {
+        self.mounts()
+    }
+
+    fn commit<'a>(&'a self, container: &'a Container) -> BoxFuture<'a, sandlot_image::Result<()>> {
+        async { self.commit(container).await.map_err(in_step) }.boxed()
+    }
+}
+
+fn in_step(error: Error) -> sandlot_image::Error {
+    sandlot_image::Error::Failed(error.to_string())
+}

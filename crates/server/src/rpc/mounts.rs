@@ -1,0 +1,151 @@
+//! Uploads of local files, and the blobs that carry the large ones.
+
+use base64::prelude::{BASE64_STANDARD, Engine};
+use sandlot_image::{ContentHash, MAX_FILE_BYTES};
+use sandlot_proto::client::blob_create_response::{UploadTypeOneof, UploadTypesOneof};
+use sandlot_proto::client::mount_put_file_request::DataOneof;
+use sandlot_proto::client::*;
+
+use crate::blobs;
+use crate::grpc::Service::Client;
+use crate::grpc::{Answer, Call, Refusal, Rpcs};
+
+const DEFAULT_MODE: u32 = 0o644;
+
+pub(super) fn register(rpcs: &mut Rpcs) {
+    rpcs.unary(Client, &["MountBatchedCheckExistence"], check_files);
+    rpcs.unary(Client, &["MountPutFile"], put_file);
+    rpcs.unary(Client, &["MountGetOrCreate"], get_or_create);
+    rpcs.unary(Client, &["BlobCreate"], create_blob);
+    rpcs.unary(Client, &["BlobGet"], get_blob);
+}
+
+async fn check_files(
+    call: Call,
+    request: MountBatchedCheckExistenceRequest,
+) -> Answer<MountBatchedCheckExistenceResponse> {
+    let hashes = request
+        .sha256_hex_hashes
+        .iter()
+        .map(|hex| ContentHash::from_hex(hex));
+    let missing = call
+        .core()
+        .images
+        .missing_files(hashes.collect::<Result<_, _>>()?)
+        .await?;
+    let missing_sha256_hex_hashes = missing.iter().map(ToString::to_string).collect();
+    Ok(MountBatchedCheckExistenceResponse {
+        missing_sha256_hex_hashes,
+        checked_at: None,
+    })
+}
+
+/// With no data it only asks whether the file is there. An empty file has data of length zero.
+async fn put_file(call: Call, request: MountPutFileRequest) -> Answer<MountPutFileResponse> {
+    let (images, announced) = (
+        &call.core().images,
+        ContentHash::from_hex(&request.sha256_hex)?,
+    );
+    let actual = match request.data_oneof {
+        None => {
+            let exists = images.missing_files(vec![announced]).await?.is_empty();
+            return Ok(MountPutFileResponse {
+                exists,
+                checked_at: None,
+            });
+        }
+        Some(DataOneof::Data(data)) => images.put_file(data).await?,
+        Some(DataOneof::DataBlobId(id)) => stored_blob(&call, &id).await?,
+    };
+    if actual != announced {
+        return Err(Refusal::invalid(format!(
+            "A file has the SHA-256 {actual}, not {announced} as announced. It may have changed while it was uploaded."
+        )));
+    }
+    Ok(MountPutFileResponse {
+        exists: true,
+        checked_at: None,
+    })
+}
+
+async fn get_or_create(
+    call: Call,
+    request: MountGetOrCreateRequest,
+) -> Answer<MountGetOrCreateResponse> {
+    let mount_id = match request.deployment_name.as_str() {
+        "" => {
+            call.core()
+                .images
+                .create_mount(request.files.into_iter().map(file).collect::<Answer<_>>()?)
+                .await?
+        }
+        _ if request.object_creation_type() != ObjectCreationType::Unspecified => {
+            return Err(Refusal::unsupported(
+                "sandlot does not deploy named mounts. Use Image.add_local_dir.",
+            ));
+        }
+        name => named(&call, name)?,
+    };
+    Ok(MountGetOrCreateResponse {
+        mount_id,
+        handle_metadata: Some(MountHandleMetadata::default()),
+    })
+}
+
+/// The mounts that Modal supplies to every workspace.
+fn named(call: &Call, name: &str) -> Answer<String> {
+    let missing = || {
+        Refusal::not_found(format!(
+            "Mount {name:.200?} not found: sandlot has no stand-in for it."
+        ))
+    };
+    call.core().images.global_mount(name).ok_or_else(missing)
+}
+
+fn file(file: MountFile) -> Answer<sandlot_image::MountFile> {
+    let hash = ContentHash::from_hex(&file.sha256_hex)?;
+    Ok(sandlot_image::MountFile {
+        path: file.filename,
+        hash,
+        mode: file.mode.unwrap_or(DEFAULT_MODE),
+    })
+}
+
+async fn create_blob(call: Call, request: BlobCreateRequest) -> Answer<BlobCreateResponse> {
+    if !u64::try_from(request.content_length).is_ok_and(|length| length <= MAX_FILE_BYTES) {
+        return Err(Refusal::invalid(format!(
+            "A file may have up to {} GiB.",
+            MAX_FILE_BYTES >> 30
+        )));
+    }
+    let digest = BASE64_STANDARD
+        .decode(&request.content_sha256_base64)
+        .unwrap_or_default();
+    let hash = ContentHash::from_hex(&hex::encode(digest));
+    let hash = hash.map_err(|_| {
+        Refusal::invalid("A blob needs content_sha256_base64, the SHA-256 of its content.")
+    })?;
+    let url = blobs::upload_url(&call, &hash);
+    // Python reads the lists, and JavaScript the single values.
+    Ok(BlobCreateResponse {
+        blob_id: hash.blob_id(),
+        blob_ids: vec![hash.blob_id()],
+        upload_type_oneof: Some(UploadTypeOneof::UploadUrl(url.clone())),
+        upload_types_oneof: Some(UploadTypesOneof::UploadUrls(UploadUrlList {
+            items: vec![url],
+        })),
+    })
+}
+
+async fn get_blob(call: Call, request: BlobGetRequest) -> Answer<BlobGetResponse> {
+    let hash = stored_blob(&call, &request.blob_id).await?;
+    Ok(BlobGetResponse {
+        download_url: blobs::download_url(&call, &hash),
+    })
+}
+
+async fn stored_blob(call: &Call, id: &str) -> Answer<ContentHash> {
+    let hash = ContentHash::from_blob_id(id)?;
+    call.core().images.open_file(&hash).await?;
+    Ok(hash)
+}

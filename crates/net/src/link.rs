@@ -94,15 +94,9 @@ impl Link {
         Ok(tunnels)
     }
 
-    pub async fn connect_token(
-        &self,
-        port: u16,
-        user_metadata: Option<String>,
-    ) -> Result<ConnectToken> {
+    pub async fn connect_token(&self, port: u16, metadata: &str) -> Result<ConnectToken> {
         self.check_open()?;
-        self.inbound
-            .connect_token(port, &user_metadata.unwrap_or_default())
-            .await
+        self.inbound.connect_token(port, metadata).await
     }
 
     /// The number of open inbound connections.

@@ -31,6 +31,7 @@ pub(crate) fn all() -> Rpcs {
     logs::register(&mut rpcs);
     lookup::register(&mut rpcs);
     mounts::register(&mut rpcs);
+    network::register(&mut rpcs);
     secrets::register(&mut rpcs);
     sidecars::register(&mut rpcs);
     streams::register(&mut rpcs);

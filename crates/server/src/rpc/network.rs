@@ -1,21 +1,99 @@
 //! Egress rules, tunnels and connect tokens.
 
-use sandlot_net::{Allowlist, Egress, PortKind, PortSpec, Tunnel};
+use sandlot_net::{Allowlist, ConnectToken, Egress, PortKind, PortSpec, Tunnel};
 use sandlot_proto::client;
+use sandlot_proto::client::generic_result::GenericStatus;
 use sandlot_proto::client::network_access::NetworkAccessType;
 use sandlot_proto::client::outbound_policy::redirect::Redirect;
 use sandlot_proto::client::outbound_policy::route::Route;
 use sandlot_proto::client::outbound_policy::{self, PortRange};
 use sandlot_proto::client::sandbox::OpenPortsOneof;
-use tonic::Status;
+use sandlot_proto::client::{
+    GenericResult, SandboxCreateConnectTokenRequest, SandboxCreateConnectTokenResponse,
+    SandboxGetTunnelsRequest, SandboxGetTunnelsResponse, SandboxSetOutboundPolicyRequest,
+};
+use sandlot_proto::router::{
+    TaskSetExperimentalOutboundPolicyRequest, TaskSetNetworkAccessRequest,
+};
+
+use super::{decode, encode};
+use crate::grpc::Service::{Client, Router};
+use crate::grpc::{Answer, Call, Refusal, Rpcs};
+
+const DEFAULT_CONNECT_PORT: u32 = 8080;
+
+pub(super) fn register(rpcs: &mut Rpcs) {
+    rpcs.unary(
+        Client,
+        &["SandboxGetTunnels", "SandboxGetTunnelsV2"],
+        tunnels,
+    );
+    rpcs.unary(
+        Client,
+        &["SandboxCreateConnectToken", "SandboxCreateConnectTokenV2"],
+        connect_token,
+    );
+    rpcs.once(
+        Client,
+        &["SandboxSetOutboundPolicy", "SandboxSetOutboundPolicyV2"],
+        set_routes,
+    );
+    rpcs.once(Router, &["TaskSetNetworkAccess"], set_access);
+    rpcs.unary(Router, &["TaskSetOutboundPolicy"], set_header_replacements);
+}
+
+async fn tunnels(
+    call: Call,
+    request: SandboxGetTunnelsRequest,
+) -> Answer<SandboxGetTunnelsResponse> {
+    let sandbox = call.sandbox(&request.sandbox_id).await?;
+    let tunnels = decode::within(request.timeout, sandbox.tunnels()).await;
+    let result = match tunnels {
+        Some(_) => encode::success(),
+        None => GenericResult {
+            status: GenericStatus::Timeout.into(),
+            ..Default::default()
+        },
+    };
+    Ok(SandboxGetTunnelsResponse {
+        result: Some(result),
+        tunnels: tunnels.iter().flatten().map(tunnel_data).collect(),
+    })
+}
+
+async fn connect_token(
+    call: Call,
+    request: SandboxCreateConnectTokenRequest,
+) -> Answer<SandboxCreateConnectTokenResponse> {
+    let port = PortSpec::parse_port(request.port.unwrap_or(DEFAULT_CONNECT_PORT))?;
+    let link = call.sandbox(&request.sandbox_id).await?.link().await?;
+    let ConnectToken { url, token } = link.connect_token(port, &request.user_metadata).await?;
+    Ok(SandboxCreateConnectTokenResponse { url, token })
+}
+
+async fn set_routes(call: Call, request: SandboxSetOutboundPolicyRequest) -> Answer<()> {
+    let egress = from_routes(&request.outbound_policy.unwrap_or_default())?;
+    let link = call.sandbox(&request.sandbox_id).await?.link().await?;
+    Ok(link.set_routes(egress).await?)
+}
+
+async fn set_access(call: Call, request: TaskSetNetworkAccessRequest) -> Answer<()> {
+    let egress = from_access(&request.network_access.unwrap_or_default())?;
+    let link = call.sandbox(&request.task_id).await?.link().await?;
+    Ok(link.set_egress(egress).await?)
+}
+
+async fn set_header_replacements(
+    _: Call,
+    _: TaskSetExperimentalOutboundPolicyRequest,
+) -> Answer<()> {
+    Err(no_decryption("_experimental_update_outbound_policy"))
+}
 
 /// Where a new sandbox may connect.
-pub(crate) fn egress(definition: &client::Sandbox) -> Result<Egress, Status> {
-    if definition.experimental_outbound_policy.is_some() {
-        return Err(no_decryption("_experimental_outbound_policy"));
-    }
+pub(crate) fn egress(definition: &client::Sandbox) -> Answer<Egress> {
     // It has no local meaning, but Modal would refuse a bad entry.
-    Allowlist::check_inbound(&definition.inbound_cidr_allowlist).map_err(status)?;
+    Allowlist::check_inbound(&definition.inbound_cidr_allowlist)?;
     let access = match &definition.network_access {
         _ if definition.block_network => Egress::Blocked,
         Some(access) => from_access(access)?,
@@ -24,23 +102,23 @@ pub(crate) fn egress(definition: &client::Sandbox) -> Result<Egress, Status> {
     match (&definition.outbound_policy, access) {
         (None, access) => Ok(access),
         (Some(policy), Egress::Open) => from_routes(policy),
-        (Some(_), _) => Err(Status::invalid_argument(
+        (Some(_), _) => Err(Refusal::invalid(
             "outbound_policy cannot be used with block_network or an outbound allowlist.",
         )),
     }
 }
 
 /// The tunnels that a new sandbox asks for.
-pub(crate) fn ports(definition: &client::Sandbox) -> Result<Vec<PortSpec>, Status> {
+pub(crate) fn ports(definition: &client::Sandbox) -> Answer<Vec<PortSpec>> {
     let Some(OpenPortsOneof::OpenPorts(open)) = &definition.open_ports_oneof else {
         return Ok(Vec::new());
     };
     let specs: Vec<_> = open.ports.iter().map(port_spec).collect::<Result<_, _>>()?;
-    PortSpec::check_all(&specs).map_err(status)?;
+    PortSpec::check_all(&specs)?;
     Ok(specs)
 }
 
-pub(crate) fn tunnel_data(tunnel: &Tunnel) -> client::TunnelData {
+fn tunnel_data(tunnel: &Tunnel) -> client::TunnelData {
     let (unencrypted_host, unencrypted_port) = tunnel.tcp.clone().unzip();
     client::TunnelData {
         host: tunnel.host.clone(),
@@ -51,28 +129,28 @@ pub(crate) fn tunnel_data(tunnel: &Tunnel) -> client::TunnelData {
     }
 }
 
-fn port_spec(spec: &client::PortSpec) -> Result<PortSpec, Status> {
+fn port_spec(spec: &client::PortSpec) -> Answer<PortSpec> {
     let kind = match client::TunnelType::try_from(spec.tunnel_type.unwrap_or_default()) {
         Ok(client::TunnelType::Unspecified) if spec.unencrypted => PortKind::Unencrypted,
         Ok(client::TunnelType::Unspecified) => PortKind::Tls,
         Ok(client::TunnelType::H2) => PortKind::H2,
         Ok(client::TunnelType::H3) | Err(_) => {
-            return Err(Status::unimplemented(
+            return Err(Refusal::unsupported(
                 "sandlot does not support h3_ports: it carries no UDP. Use h2_ports.",
             ));
         }
     };
-    let port = PortSpec::parse_port(spec.port).map_err(status)?;
+    let port = PortSpec::parse_port(spec.port)?;
     Ok(PortSpec { port, kind })
 }
 
-fn from_access(access: &client::NetworkAccess) -> Result<Egress, Status> {
+fn from_access(access: &client::NetworkAccess) -> Answer<Egress> {
     match NetworkAccessType::try_from(access.network_access_type) {
         Ok(NetworkAccessType::Unspecified | NetworkAccessType::Open) => Ok(Egress::Open),
         Ok(NetworkAccessType::Blocked) => Ok(Egress::Blocked),
         Ok(NetworkAccessType::Allowlist) => {
             let list = Allowlist::parse(&access.allowed_cidrs, &access.allowed_domains);
-            Ok(Egress::Only(list.map_err(status)?))
+            Ok(Egress::Only(list?))
         }
         // The getter would read a newer kind of rule as open.
         Err(_) => Err(unsupported_rule("this kind of network_access")),
@@ -80,15 +158,12 @@ fn from_access(access: &client::NetworkAccess) -> Result<Egress, Status> {
 }
 
 /// Only the last route can block, so the order of the others does not matter: they form a list.
-fn from_routes(policy: &client::OutboundPolicy) -> Result<Egress, Status> {
+fn from_routes(policy: &client::OutboundPolicy) -> Answer<Egress> {
     if policy.tls_decryption.is_some_and(|tls| tls.allowed) {
         return Err(no_decryption("allow_tls_decryption=True"));
     }
-    let misplaced = || {
-        Status::invalid_argument(
-            "An outbound policy has one OutboundRoute.any(), as its last route.",
-        )
-    };
+    let misplaced =
+        || Refusal::invalid("An outbound policy has one OutboundRoute.any(), as its last route.");
     let (last, routes) = policy.routes.split_last().ok_or_else(misplaced)?;
     let (mut cidrs, mut domains) = (Vec::new(), Vec::new());
     for route in routes {
@@ -106,7 +181,7 @@ fn from_routes(policy: &client::OutboundPolicy) -> Result<Egress, Status> {
             None => return Err(unsupported_rule("this kind of outbound route")),
         }
     }
-    let list = Allowlist::parse(&cidrs, &domains).map_err(status)?;
+    let list = Allowlist::parse(&cidrs, &domains)?;
     let Some(Route::Any(rest)) = &last.route else {
         return Err(misplaced());
     };
@@ -122,7 +197,7 @@ fn check_plain(
     transport: i32,
     ports: &[PortRange],
     redirect: &Option<outbound_policy::Redirect>,
-) -> Result<(), Status> {
+) -> Answer<()> {
     let is_unspecified = transport == i32::from(outbound_policy::Transport::Unspecified);
     if is_unspecified && ports.is_empty() && redirect.is_none() {
         Ok(())
@@ -133,24 +208,15 @@ fn check_plain(
     }
 }
 
-fn unsupported_rule(what: &str) -> Status {
-    Status::unimplemented(format!(
+fn unsupported_rule(what: &str) -> Refusal {
+    Refusal::unsupported(format!(
         "sandlot does not support {what}. Use OutboundRoute.ip, .tls and .any().block()."
     ))
 }
 
-fn no_decryption(option: &str) -> Status {
-    Status::unimplemented(format!(
+fn no_decryption(option: &str) -> Refusal {
+    Refusal::unsupported(format!(
         "sandlot does not support TLS decryption, which {option} needs. \
          Allow the domain with OutboundRoute.tls, and give the sandbox its secret with secrets=."
     ))
-}
-
-fn status(error: sandlot_net::Error) -> Status {
-    let text = error.to_string();
-    match error.kind() {
-        sandlot_net::ErrorKind::Invalid => Status::invalid_argument(text),
-        sandlot_net::ErrorKind::Conflict => Status::failed_precondition(text),
-        sandlot_net::ErrorKind::Failed => Status::internal(text),
-    }
 }

@@ -14,6 +14,15 @@ use crate::tokens::{Scope, Tokens};
 use crate::{Server, rpc, transport};
 
 const BACKLOG: u32 = 4096;
+/// The SDK refuses a token beside any of these. An empty variable also hides the profile's setting.
+const OTHER_CREDENTIALS: [&str; 6] = [
+    "MODAL_ACCESS_TOKEN",
+    "MODAL_OAUTH_CLIENT_ID",
+    "MODAL_OAUTH_JWT_KEY",
+    "MODAL_OAUTH_REFRESH_TOKEN",
+    "MODAL_OIDC_TOKEN_FILE",
+    "MODAL_OIDC_TRUST_ID",
+];
 
 pub struct Daemon {
     server: Arc<Server>,
@@ -42,6 +51,8 @@ impl Daemon {
         let (tokens, url) = (Tokens::random(), format!("http://{address}"));
         let own = [
             ("MODAL_SERVER_URL", url.clone()),
+            // Streams have a service of their own, which would otherwise be Modal's.
+            ("MODAL_STREAMS_URL", url.clone()),
             ("MODAL_TOKEN_ID", tokens.id.clone()),
             ("MODAL_TOKEN_SECRET", tokens.secret.clone()),
             ("SANDLOT_HOME", core.config.home.display().to_string()),
@@ -52,6 +63,7 @@ impl Daemon {
         ];
         let env = own
             .into_iter()
+            .chain(OTHER_CREDENTIALS.map(|name| (name, String::new())))
             .map(|(name, value)| (name.to_owned(), value))
             .chain(client_env)
             .collect();

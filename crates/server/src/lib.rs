@@ -2,18 +2,23 @@
 
 mod blobs;
 mod daemon;
+mod gateway;
 mod grpc;
 mod rpc;
 mod tokens;
 mod transport;
 mod web;
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
+use parking_lot::Mutex;
 use sandlot_core::Core;
 use tokio_util::sync::CancellationToken;
 
 pub use daemon::Daemon;
+
+const MAX_LOGGED_WARNINGS: usize = 1000;
 
 /// What all connections share.
 struct Server {
@@ -22,4 +27,13 @@ struct Server {
     rpcs: grpc::Rpcs,
     /// Cancelled last, when the daemon stops.
     closed: CancellationToken,
+}
+
+/// For clients that have no channel for warnings.
+fn warn_once(text: &str) {
+    static LOGGED: Mutex<BTreeSet<String>> = Mutex::new(BTreeSet::new());
+    let mut logged = LOGGED.lock();
+    if logged.len() < MAX_LOGGED_WARNINGS && logged.insert(text.to_owned()) {
+        tracing::warn!("{text}");
+    }
 }

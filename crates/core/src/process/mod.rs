@@ -53,6 +53,8 @@ impl Outcome {
 pub enum Capture {
     #[default]
     Keep,
+    /// So many bytes are kept, and the rest is discarded.
+    First(u64),
     Discard,
 }
 
@@ -163,8 +165,12 @@ impl Process {
             }
         }
         let drain = |source, spool: &Arc<Spool>, capture, stream| {
-            let writer = (capture == Capture::Keep)
-                .then(|| Writer::new(spool.clone(), outlets.space.clone()));
+            let writer = || Writer::new(spool.clone(), outlets.space.clone());
+            let writer = match capture {
+                Capture::Keep => Some(writer()),
+                Capture::First(bytes) => Some(writer().keeping(bytes)),
+                Capture::Discard => None,
+            };
             let tap = outlets.logs.clone().map(|(logs, origin)| Tap {
                 logs,
                 origin,

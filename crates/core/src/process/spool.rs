@@ -153,6 +153,7 @@ pub(super) struct Writer {
     spool: Arc<Spool>,
     space: Arc<SpoolSpace>,
     file: Option<(Arc<SpoolFile>, File)>,
+    most: u64,
 }
 
 impl Writer {
@@ -161,14 +162,26 @@ impl Writer {
             spool,
             space,
             file: None,
+            most: u64::MAX,
         }
+    }
+
+    /// Drops what comes after so many bytes.
+    pub fn keeping(mut self, most: u64) -> Self {
+        self.most = most;
+        self
     }
 
     pub fn has_spilled(&self) -> bool {
         self.file.is_some()
     }
 
-    pub async fn append(&mut self, data: Bytes) -> Result<()> {
+    pub async fn append(&mut self, mut data: Bytes) -> Result<()> {
+        data.truncate(
+            (self.most - self.spool.bytes())
+                .try_into()
+                .unwrap_or(usize::MAX),
+        );
         let room = HEAD - self.spool.state.borrow().head.len();
         let for_file = data.slice(room.min(data.len())..);
         if !for_file.is_empty() {

@@ -55,7 +55,11 @@ impl Blueprint {
         let mut blueprint = Self {
             local_files: core.images.mount_layers(&image, &spec.mount_ids).await?,
             volumes: core.volumes.mount(&spec.volumes).await?,
-            argv: [config.entrypoint.clone(), command].concat(),
+            argv: if spec.without_main_process {
+                Vec::new()
+            } else {
+                [config.entrypoint.clone(), command].concat()
+            },
             env,
             mask: Arc::new(variables.mask),
             workdir,

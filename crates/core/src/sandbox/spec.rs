@@ -54,6 +54,8 @@ pub struct ContainerSpec {
     pub volumes: Vec<VolumeMount>,
     /// Replaces the image's CMD.
     pub command: Vec<String>,
+    /// Not even the image's ENTRYPOINT runs.
+    pub without_main_process: bool,
     pub workdir: Option<String>,
     pub variables: Vec<Source>,
     pub terminal: Option<Terminal>,

@@ -20,7 +20,6 @@ type Version = [u32; 3];
 
 const PYTHON_TESTED: (Version, Version) = ([1, 3, 2], [1, 7, 1]);
 const JAVASCRIPT_TESTED: (Version, Version) = ([0, 7, 6], [0, 11, 2]);
-const MAX_LOGGED_WARNINGS: usize = 1000;
 
 /// Told by the listener that a connection came to.
 #[derive(Clone)]
@@ -153,13 +152,9 @@ impl Call {
 
     /// The SDK shows each text once. For one that shows none, the daemon's stderr does.
     pub fn warn(&self, text: impl Into<String>) {
-        static LOGGED: Mutex<BTreeSet<String>> = Mutex::new(BTreeSet::new());
         let text = text.into();
         if !self.0.sdk.is_at_least([1, 6, 1], Some([0, 11, 2])) {
-            let mut logged = LOGGED.lock();
-            if logged.len() < MAX_LOGGED_WARNINGS && logged.insert(text.clone()) {
-                tracing::warn!("{text}");
-            }
+            crate::warn_once(&text);
         }
         self.0.warnings.lock().insert(text);
     }

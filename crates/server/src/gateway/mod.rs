@@ -1,0 +1,83 @@
+//! Sandboxes over plain HTTP, as `openapi.json` describes.
+
+mod body;
+mod exec;
+mod failure;
+mod lifecycle;
+
+use std::sync::Arc;
+
+use axum::Router;
+use axum::extract::{OriginalUri, Request, State};
+use axum::middleware::{Next, from_fn_with_state};
+use axum::response::Response;
+use axum::routing::{get, post};
+use http::StatusCode;
+use http::header::CONTENT_TYPE;
+
+use self::failure::{Answer, Failure};
+use crate::Server;
+use crate::tokens::{Scope, same};
+
+const OPENAPI: &str = include_str!("openapi.json");
+
+/// The same routes twice: at the root for a bearer, and beneath a path that holds their own token.
+pub(crate) fn routes(server: &Arc<Server>) -> Router<Arc<Server>> {
+    let document = || async { ([(CONTENT_TYPE, "application/json")], OPENAPI) };
+    let routes = Router::new()
+        .route("/sandbox/create", post(lifecycle::create))
+        .route("/sandbox/exec", post(exec::exec))
+        .route("/sandbox/status", post(lifecycle::status))
+        .route("/sandbox/terminate", post(lifecycle::terminate))
+        .route("/openapi.json", get(document))
+        .method_not_allowed_fallback(wrong_method);
+    let beneath_token = routes
+        .clone()
+        .fallback(no_route)
+        .layer(from_fn_with_state(server.clone(), check_path_token));
+    routes
+        .route_layer(from_fn_with_state(server.clone(), check_bearer))
+        .nest("/gateway/{token}", beneath_token)
+}
+
+async fn check_bearer(
+    State(server): State<Arc<Server>>,
+    request: Request,
+    next: Next,
+) -> Answer<Response> {
+    if !server.tokens.admit(request.headers()) {
+        return Err(Failure::unauthenticated(
+            "The token is missing or wrong. Send `Authorization: Bearer $MODAL_TOKEN_SECRET`, or use $SANDLOT_GATEWAY_URL as the base URL.",
+        ));
+    }
+    Ok(next.run(request).await)
+}
+
+async fn check_path_token(
+    State(server): State<Arc<Server>>,
+    OriginalUri(uri): OriginalUri,
+    request: Request,
+    next: Next,
+) -> Answer<Response> {
+    let given = uri.path().split('/').nth(2).unwrap_or_default();
+    if !same(given, &server.tokens.derive(Scope::Gateway)) {
+        return Err(Failure::unauthenticated(
+            "The token in the URL is wrong. Each daemon has its own: use this one's $SANDLOT_GATEWAY_URL.",
+        ));
+    }
+    Ok(next.run(request).await)
+}
+
+async fn wrong_method() -> Failure {
+    Failure::new(
+        StatusCode::METHOD_NOT_ALLOWED,
+        "method_not_allowed",
+        "Use POST for the routes under /sandbox, and GET for /openapi.json.",
+    )
+}
+
+async fn no_route() -> Failure {
+    Failure::not_found(
+        "The gateway's routes are /sandbox/create, /sandbox/exec, /sandbox/status and /sandbox/terminate.",
+    )
+}

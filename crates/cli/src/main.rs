@@ -1,14 +1,19 @@
 //! The `sandlot` command.
 
+mod control;
 mod image;
+mod inspect;
 mod logging;
 mod options;
 mod record;
+mod report;
 mod run;
 mod serve;
 mod signals;
+mod steer;
 mod variables;
 
+use std::io;
 use std::process::ExitCode;
 
 use anyhow::Context;
@@ -26,6 +31,18 @@ enum Command {
     Env(variables::Args),
     /// Import, pull, list, carry and remove images
     Image(image::Args),
+    /// List sandboxes with their state, age, usage and cause of ending
+    Ps(inspect::Ps),
+    /// Show what a sandbox has done so far, and why it ended
+    Explain(inspect::Explain),
+    /// Load, list or clear a running daemon's fault rules
+    Fault(steer::With<steer::Fault>),
+    /// End a sandbox for a reason of your choice
+    Kill(steer::Kill),
+    /// Move a running daemon's clock
+    Clock(steer::With<steer::Clock>),
+    /// Print the dashboard's URL
+    Dashboard(options::Home),
 }
 
 impl Command {
@@ -35,6 +52,12 @@ impl Command {
             Command::Serve(args) => serve::run(args).await?,
             Command::Env(args) => variables::run(args)?,
             Command::Image(args) => image::run(args).await?,
+            Command::Ps(args) => inspect::ps(args).await?,
+            Command::Explain(args) => inspect::explain(args).await?,
+            Command::Fault(args) => steer::fault(args).await?,
+            Command::Kill(args) => steer::kill(args).await?,
+            Command::Clock(args) => steer::clock(args).await?,
+            Command::Dashboard(home) => steer::dashboard(home).await?,
         }
         Ok(ExitCode::SUCCESS)
     }
@@ -48,7 +71,11 @@ fn main() -> ExitCode {
     let matches = options::without_empty_variables(Command::command()).try_get_matches();
     match matches.and_then(|matches| Command::from_arg_matches(&matches)) {
         Ok(command) => start(command).unwrap_or_else(|error| {
-            logging::report(&error);
+            // A reader such as `head` has had enough.
+            let cause = error.downcast_ref::<io::Error>().map(io::Error::kind);
+            if cause != Some(io::ErrorKind::BrokenPipe) {
+                logging::report(&error);
+            }
             failure(1)
         }),
         Err(usage) if usage.use_stderr() => {

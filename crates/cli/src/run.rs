@@ -13,9 +13,9 @@ use nix::unistd::Pid;
 use sandlot_server::Daemon;
 use tokio::process::Command;
 
-use crate::logging;
 use crate::options::DaemonOptions;
 use crate::signals::Signals;
+use crate::{logging, report};
 
 // The same codes as `env`, `timeout` and `docker run` use.
 pub const OWN_FAILURE: u8 = 125;
@@ -26,8 +26,10 @@ const NOT_FOUND: u8 = 127;
 pub struct Args {
     #[command(flatten)]
     daemon: DaemonOptions,
+    #[command(flatten)]
+    report: report::Options,
     /// The command and its arguments
-    #[arg(required = true, trailing_var_arg = true, value_name = "CMD")]
+    #[arg(required = true, trailing_var_arg = true, value_name = "CMD", help_heading = None)]
     command: Vec<OsString>,
 }
 
@@ -38,9 +40,16 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
     // SDKs retry some calls without end, so a command that outlived a killed daemon would hang.
     sandlot_sys::tie_to_parent(command.as_std_mut());
 
+    args.report.prepare()?;
     let daemon = Daemon::start(args.daemon.config()?, (Ipv4Addr::LOCALHOST, 0).into()).await?;
     command.envs(daemon.env());
-    let code = supervise(command, &mut signals).await;
+    let code = supervise(command, &mut signals)
+        .await
+        .unwrap_or_else(|error| {
+            logging::report(&error);
+            OWN_FAILURE
+        });
+    let code = args.report.conclude(daemon.core(), code).await;
     daemon.shutdown().await;
     code.map(ExitCode::from)
 }

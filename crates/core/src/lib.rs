@@ -1,5 +1,6 @@
 //! Apps, sandboxes, output, volumes, secrets, faults and records. Knows nothing of the wire.
 
+pub mod account;
 pub mod apps;
 mod builds;
 pub mod clock;
@@ -15,6 +16,7 @@ pub mod process;
 pub mod record;
 pub mod sandbox;
 pub mod sandboxes;
+pub mod search;
 pub mod secrets;
 pub mod store;
 pub mod text;

@@ -105,7 +105,7 @@ pub enum Phase {
     Scheduled,
     Starting,
     Ready,
-    Terminating { deadline: f64 },
+    Terminating { deadline: f64, reason: Reason },
     Terminated(Ending),
 }
 

@@ -216,14 +216,13 @@ impl Core {
 
     /// The same for many, newest first.
     pub async fn list_records(&self, filter: RecordFilter) -> Result<Vec<Record>> {
-        let mut records = self.records.list(filter).await?;
-        for record in &mut records {
-            let sandbox = self.sandboxes.0.lock().by_id.get(&record.id).cloned();
-            if let Some(sandbox) = sandbox {
-                *record = sandbox.record();
-            }
-        }
-        Ok(records)
+        let records = self.records.list(filter).await?.into_iter();
+        Ok(records.map(|stored| self.freshened(stored)).collect())
+    }
+
+    pub(crate) fn freshened(&self, stored: Record) -> Record {
+        let sandbox = self.sandboxes.0.lock().by_id.get(&stored.id).cloned();
+        sandbox.map_or(stored, |sandbox| sandbox.record())
     }
 
     /// Of every sandbox that this daemon has run, newest first.

@@ -8,6 +8,7 @@ mod packages {
 }
 
 pub use packages::modal::{client, task_command_router as router};
+pub use packages::sandlot::control;
 
 /// Everything in `proto/` and all that it imports, as an encoded `FileDescriptorSet`.
 pub const DESCRIPTORS: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/descriptors.binpb"));

@@ -1,7 +1,9 @@
 //! The gRPC and HTTP adapters onto the core, all on one port.
 
 mod blobs;
+mod control;
 mod daemon;
+mod dashboard;
 mod gateway;
 mod grpc;
 mod rpc;

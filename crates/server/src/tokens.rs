@@ -16,6 +16,7 @@ pub(crate) enum Scope {
     Session,
     Router,
     Gateway,
+    Dashboard,
 }
 
 pub(crate) struct Tokens {

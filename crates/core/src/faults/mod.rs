@@ -3,7 +3,7 @@
 mod rule;
 
 use std::fs::File;
-use std::io::Read;
+use std::io::{self, Read};
 use std::path::Path;
 use std::time::Duration;
 
@@ -55,6 +55,10 @@ struct Loaded {
 }
 
 impl Loaded {
+    fn is_armed(&self) -> bool {
+        self.rule.times.is_none_or(|times| self.fired < times)
+    }
+
     fn fires(&mut self) -> bool {
         self.chances += 1;
         // A hash gives the same draws in every release, which no library's generator promises.
@@ -62,8 +66,7 @@ impl Loaded {
         let draw = f64::from(u32::from_be_bytes([
             digest[0], digest[1], digest[2], digest[3],
         ])) / 2f64.powi(32);
-        let fires = self.rule.times.is_none_or(|times| self.fired < times)
-            && self.rule.probability.is_none_or(|chance| draw < chance);
+        let fires = self.is_armed() && self.rule.probability.is_none_or(|chance| draw < chance);
         self.fired += u64::from(fires);
         fires
     }
@@ -73,19 +76,17 @@ impl Loaded {
 pub struct Faults(Mutex<Vec<Loaded>>);
 
 /// The text of a file of rules. It reads just enough of a larger one to have it refused.
+pub fn read(source: impl Read) -> io::Result<String> {
+    io::read_to_string(source.take(MAX_FILE_BYTES as u64 + 1))
+}
+
 pub fn read_file(path: &Path) -> Result<String> {
-    let mut text = String::new();
-    let read = File::open(path).and_then(|file| {
-        file.take(MAX_FILE_BYTES as u64 + 1)
-            .read_to_string(&mut text)
-    });
-    read.map_err(|error| {
+    File::open(path).and_then(read).map_err(|error| {
         Error::Invalid(format!(
             "cannot read the fault rules in {}: {error}",
             path.display()
         ))
-    })?;
-    Ok(text)
+    })
 }
 
 impl Faults {
@@ -211,9 +212,23 @@ impl Faults {
         self.first(target, |rule| rule.delay_terminate)
     }
 
-    /// After how many bytes to break a stream of output that has just been opened.
+    /// After how many bytes a stream of output that has just been opened may break.
     pub fn stream_limit(&self, target: &Target) -> Option<u64> {
-        self.first(target, |rule| rule.drop_stream_after)
+        let rules = self.0.lock();
+        let armed = rules
+            .iter()
+            .filter(|loaded| loaded.is_armed() && loaded.rule.matching.holds(target));
+        armed
+            .filter_map(|loaded| loaded.rule.drop_stream_after)
+            .min()
+    }
+
+    /// Whether it does break, once it has come that far. A shorter stream uses no rule up.
+    pub fn drops_stream(&self, target: &Target, limit: u64) -> bool {
+        self.first(target, |rule| {
+            rule.drop_stream_after.filter(|after| *after == limit)
+        })
+        .is_some()
     }
 }
 

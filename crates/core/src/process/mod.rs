@@ -270,7 +270,7 @@ impl Process {
             .unwrap_or_default()
     }
 
-    /// Notes that a client has learnt the outcome.
+    /// Notes that a client has waited for the outcome.
     pub fn mark_waited(&self) {
         self.waited.store(true, Ordering::Relaxed);
     }

@@ -264,8 +264,8 @@ impl Sandbox {
     /// How a command ended, as its caller learns it. One that the sandbox's death cut off is an
     /// error, which comes only once the sandbox's result can be polled.
     pub async fn wait_for(&self, process: &Process) -> Result<Outcome> {
-        let outcome = process.finished().await;
         process.mark_waited();
+        let outcome = process.finished().await;
         if outcome == Outcome::Interrupted {
             let ending = self.ended().await;
             if ending.reason.fails_waits() {

@@ -256,12 +256,39 @@ impl Sandbox {
             }
             if is_graceful {
                 let deadline = unix_time() + delay.unwrap_or(GRACE).as_secs_f64();
-                state.status.enter(Phase::Terminating { deadline });
+                let reason = ending.reason;
+                state.status.enter(Phase::Terminating { deadline, reason });
             }
             (state.ending, state.delay, state.hold) =
                 (Some(ending), delay, Some(self.core.clock.hold()));
             true
         })
+    }
+
+    /// Ends it as the platform might, and waits until it has ended.
+    pub async fn inject(&self, reason: Reason) -> Result<()> {
+        let status = self.status();
+        if let Some(ending) = status.result() {
+            return Err(Error::Conflict(format!(
+                "{} has already ended. {ending}",
+                self.id
+            )));
+        }
+        if reason.precedes_start() && status.phase != Phase::Scheduled {
+            return Err(Error::Conflict(format!(
+                "{} has started, so it cannot end with {reason}. \
+                 Load a fault rule with terminate = \"{reason}\" before creating it.",
+                self.id
+            )));
+        }
+        if !self.end(Ending::injected(reason)) {
+            return Err(Error::Conflict(format!(
+                "{} is already shutting down.",
+                self.id
+            )));
+        }
+        self.ended().await;
+        Ok(())
     }
 
     /// Ends it because its daemon stops.

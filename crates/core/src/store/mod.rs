@@ -18,6 +18,7 @@ pub use records::{RecordFilter, Records};
 
 use crate::{Error, Result};
 
+const FILE_NAME: &str = "state.db";
 const FORMAT_VERSION: u32 = 1;
 
 const SCHEMA: &str = "
@@ -40,7 +41,7 @@ pub struct Store(Arc<Mutex<Connection>>);
 impl Store {
     /// Blocks. A store that is not `durable` never syncs, for state that is dropped at exit anyway.
     pub fn open(folder: &Path, durable: bool) -> Result<Self> {
-        let path = folder.join("state.db");
+        let path = folder.join(FILE_NAME);
         // SQLite does not wait for another process's switch to WAL, so openers take turns.
         let turn = File::open(folder).and_then(|folder| folder.lock().map(|()| folder));
         let _turn = turn.map_err(Error::during(format!("opening {}", folder.display())))?;

@@ -28,11 +28,14 @@ pub struct RecordFilter {
 pub struct Records(pub(crate) Store);
 
 impl Records {
-    /// For reading a home's records without running a daemon.
-    pub async fn open(home: &Path) -> Result<Self> {
+    /// For reading a home's records without running a daemon. `None` if it has never had any.
+    pub async fn open(home: &Path) -> Result<Option<Self>> {
+        if !home.join(super::FILE_NAME).exists() {
+            return Ok(None);
+        }
         let records = Self(Store::open(home, true)?);
         records.close_those_of_dead_daemons(home).await?;
-        Ok(records)
+        Ok(Some(records))
     }
 
     pub(crate) async fn save(&self, record: Record) -> Result<()> {

@@ -18,6 +18,7 @@ use super::{Answer, Call, Refusal, faults, fields};
 pub(crate) enum Service {
     Client,
     Router,
+    Control,
 }
 
 impl Service {
@@ -25,11 +26,12 @@ impl Service {
         match self {
             Self::Client => "modal.client.ModalClient",
             Self::Router => "modal.task_command_router.TaskCommandRouter",
+            Self::Control => "sandlot.control.Control",
         }
     }
 
     pub(super) fn named(name: &str) -> Option<Self> {
-        [Self::Client, Self::Router]
+        [Self::Client, Self::Router, Self::Control]
             .into_iter()
             .find(|service| service.name() == name)
     }

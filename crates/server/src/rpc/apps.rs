@@ -64,7 +64,7 @@ fn metadata(app: &Stored) -> AppHandleMetadata {
 }
 
 fn page_url(call: &Call, app_id: &str) -> String {
-    format!("{}/apps/{app_id}", call.base_url())
+    crate::dashboard::url(call, &format!("apps/{app_id}"))
 }
 
 async fn get_or_create(

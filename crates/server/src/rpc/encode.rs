@@ -76,13 +76,16 @@ pub(crate) fn status(status: &Status) -> client::SandboxStatus {
         Phase::Scheduled => (State::Scheduled, None),
         Phase::Starting => (State::Starting, None),
         Phase::Ready => (State::Ready, None),
-        Phase::Terminating { deadline } => (State::Terminating, Some(deadline)),
+        Phase::Terminating { deadline, .. } => (State::Terminating, Some(deadline)),
         Phase::Terminated(_) => (State::Terminated, None),
     };
     let ending = status.result();
-    let reason = ending
-        .map(|ending| ending.reason.to_string())
-        .unwrap_or_default();
+    let reason = match &status.phase {
+        Phase::Terminating { reason, .. } | Phase::Terminated(Ending { reason, .. }) => {
+            reason.to_string()
+        }
+        _ => String::new(),
+    };
     let number =
         TerminationReason::from_str_name(&format!("TERMINATION_REASON_{}", reason.to_uppercase()));
     client::SandboxStatus {

@@ -37,5 +37,6 @@ pub(crate) fn all() -> Rpcs {
     streams::register(&mut rpcs);
     usage::register(&mut rpcs);
     workspace::register(&mut rpcs);
+    crate::control::register(&mut rpcs);
     rpcs
 }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use bytes::Bytes;
 use futures::stream::BoxStream;
 use futures::{Stream, StreamExt, TryStreamExt, stream};
-use sandlot_core::process::{Process, Spool};
+use sandlot_core::process::{Process, Reader, Spool};
 use sandlot_core::sandbox::Sandbox;
 use sandlot_core::text::TextPieces;
 use sandlot_proto::client::{self, FileDescriptor, SandboxGetLogsRequest, TaskLogs, TaskLogsBatch};
@@ -43,23 +43,36 @@ fn chunks(
     spool: &Arc<Spool>,
     offset: u64,
 ) -> BoxStream<'static, Answer<(u64, Bytes)>> {
-    let limit = call.core().faults.stream_limit(&sandbox.fault_target());
-    let end = limit.map_or(u64::MAX, |limit| offset.saturating_add(limit));
-    let next = move |(mut reader, sandbox): (sandlot_core::process::Reader, Arc<Sandbox>)| async move {
-        let offset = reader.offset();
-        if offset >= end {
-            sandbox.note_fault("a stream of output dropped".into());
+    let (core, target) = (call.core().clone(), sandbox.fault_target());
+    let Some(limit) = core.faults.stream_limit(&target) else {
+        return chunks_from(spool, offset);
+    };
+    let (end, mut is_past) = (offset.saturating_add(limit), false);
+    let split = chunks_from(spool, offset).map_ok(move |(offset, mut chunk)| {
+        let room = usize::try_from(end.saturating_sub(offset)).unwrap_or(usize::MAX);
+        let crosses = chunk.len() > room && !std::mem::replace(&mut is_past, true);
+        if !(crosses && core.faults.drops_stream(&target, limit)) {
+            return stream::iter([Ok((offset, chunk))]).boxed();
+        }
+        sandbox.note_fault("a stream of output dropped".into());
+        chunk.truncate(room);
+        let broken = async {
             // Lets the chunks before it leave first.
             tokio::task::yield_now().await;
-            return Err(Status::unavailable("A fault rule dropped this stream (injected).").into());
-        }
-        let Some(mut chunk) = reader.next().await? else {
-            return Ok(None);
+            Err(Status::unavailable("A fault rule dropped this stream (injected).").into())
         };
-        chunk.truncate(usize::try_from(end - offset).unwrap_or(usize::MAX));
-        Ok(Some(((offset, chunk), (reader, sandbox))))
+        let last = (room > 0).then_some(Ok((offset, chunk)));
+        stream::iter(last).chain(stream::once(broken)).boxed()
+    });
+    split.try_flatten().boxed()
+}
+
+fn chunks_from(spool: &Arc<Spool>, offset: u64) -> BoxStream<'static, Answer<(u64, Bytes)>> {
+    let next = |mut reader: Reader| async move {
+        let offset = reader.offset();
+        Ok(reader.next().await?.map(|chunk| ((offset, chunk), reader)))
     };
-    stream::try_unfold((spool.reader(offset), sandbox), next).boxed()
+    stream::try_unfold(spool.reader(offset), next).boxed()
 }
 
 async fn read_exec(

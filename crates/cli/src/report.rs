@@ -1,0 +1,100 @@
+//! What `sandlot run` has to say once its command has ended.
+
+use std::fs::File;
+use std::io::{self, BufWriter, Write};
+use std::path::{Path, PathBuf};
+
+use anyhow::Context;
+use clap::builder::BoolishValueParser;
+use sandlot_core::Core;
+use sandlot_core::account::{Account, Finding, FindingKind, findings, words};
+use serde::Serialize;
+
+const FORMAT_VERSION: u32 = 1;
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Report")]
+pub struct Options {
+    /// Write what each sandbox did to this JSON file, however the command ends
+    #[arg(long, env = "SANDLOT_REPORT", value_name = "FILE")]
+    report: Option<PathBuf>,
+    /// Turn exit code 0 into 1 if the command leaves a sandbox running
+    #[arg(long, env = "SANDLOT_FAIL_ON_LEAK", value_parser = BoolishValueParser::new())]
+    fail_on_leak: bool,
+}
+
+#[derive(Serialize)]
+struct Report<'a> {
+    version: u32,
+    exit_code: u8,
+    sandboxes: Vec<Account<'a>>,
+    findings: &'a [Finding<'a>],
+}
+
+impl Options {
+    /// Fails now, and not after a long run, if the report cannot be written. An earlier run's
+    /// report is emptied, so that it is never taken for this one's.
+    pub fn prepare(&self) -> anyhow::Result<()> {
+        self.report
+            .iter()
+            .try_for_each(|path| write(path, |_| Ok(())))
+    }
+
+    /// Ends the sandboxes and reports on them. It gives the code to exit with.
+    pub async fn conclude(&self, core: &Core, exit_code: u8) -> anyhow::Result<u8> {
+        core.end_sandboxes().await;
+        let mut records = core.own_records().await?;
+        records.reverse();
+        let findings: Vec<_> = records.iter().flat_map(findings).collect();
+        summarise(&findings);
+        if let Some(path) = &self.report {
+            let report = Report {
+                version: FORMAT_VERSION,
+                exit_code,
+                sandboxes: records.iter().map(Account::from).collect(),
+                findings: &findings,
+            };
+            write(path, |out| {
+                serde_json::to_writer_pretty(&mut *out, &report)?;
+                writeln!(out)
+            })?;
+        }
+        let has_leaked = findings.iter().any(|it| it.kind == FindingKind::Leaked);
+        if self.fail_on_leak && has_leaked && exit_code == 0 {
+            tracing::error!("the command left a sandbox running, and --fail-on-leak is set");
+            return Ok(1);
+        }
+        Ok(exit_code)
+    }
+}
+
+fn write(path: &Path, fill: impl FnOnce(&mut dyn Write) -> io::Result<()>) -> anyhow::Result<()> {
+    let written = File::create(path).map(BufWriter::new).and_then(|mut out| {
+        fill(&mut out)?;
+        out.flush()
+    });
+    written.with_context(|| format!("cannot write the report to {}", path.display()))
+}
+
+/// A line for each kind, with its first case.
+fn summarise(findings: &[Finding]) {
+    // The user was warned of each stand-in when it was first used.
+    let is_news = |finding: &&Finding| finding.kind != FindingKind::StandInImage;
+    let mut findings: Vec<_> = findings.iter().filter(is_news).collect();
+    findings.sort_by_key(|finding| finding.kind);
+    for kind in findings.chunk_by(|a, b| a.kind == b.kind) {
+        let (first, sandboxes) = match kind {
+            [only] => (only, only.sandbox_id.to_owned()),
+            [first, rest @ ..] => (
+                first,
+                format!("{} and {} more", first.sandbox_id, rest.len()),
+            ),
+            [] => continue,
+        };
+        tracing::info!(
+            "{} in {sandboxes}: {}",
+            first.kind,
+            words::visible(&first.message)
+        );
+    }
+}

@@ -1,0 +1,114 @@
+//! The commands that act on a running daemon: `fault`, `kill`, `clock` and `dashboard`.
+
+use std::io::{self, Write};
+use std::path::PathBuf;
+use std::time::Duration;
+
+use anyhow::Context;
+use sandlot_core::account::words;
+use sandlot_core::faults;
+use sandlot_core::sandbox::Reason;
+use sandlot_proto::control::*;
+
+use crate::control::Control;
+use crate::options::Home;
+
+/// A command's own arguments, and the home in which to look for a daemon.
+#[derive(clap::Args)]
+pub struct With<C: clap::Subcommand> {
+    #[command(flatten)]
+    home: Home,
+    #[command(subcommand)]
+    command: C,
+}
+
+#[derive(clap::Subcommand)]
+pub enum Fault {
+    /// Add the rules of a TOML file to those that are loaded
+    Load {
+        /// The file, or - for standard input
+        file: PathBuf,
+    },
+    /// Show the loaded rules, and how often each has fired
+    List,
+    /// Remove all rules
+    Clear,
+}
+
+pub async fn fault(args: With<Fault>) -> anyhow::Result<()> {
+    let daemon = Control::find(&args.home.path()?)?;
+    match args.command {
+        Fault::Load { file } => {
+            let (toml, source) = if file.as_os_str() == "-" {
+                (faults::read(io::stdin())?, "standard input".into())
+            } else {
+                (faults::read_file(&file)?, file.display().to_string())
+            };
+            let loaded = daemon.call("LoadFaults", LoadFaultsRequest { toml }).await;
+            let LoadFaultsResponse { rules } = loaded.context(source)?;
+            tracing::info!("loaded {}", words::count(rules as usize, "rule"));
+        }
+        Fault::List => {
+            let ListFaultsResponse { rules } = daemon.call("ListFaults", ()).await?;
+            let mut out = io::stdout().lock();
+            if !rules.is_empty() {
+                writeln!(out, "FIRED  RULE")?;
+            }
+            for rule in rules {
+                writeln!(out, "{:<5}  {}", rule.fired, words::visible(&rule.toml))?;
+            }
+        }
+        Fault::Clear => daemon.call("ClearFaults", ()).await?,
+    }
+    Ok(())
+}
+
+#[derive(clap::Args)]
+pub struct Kill {
+    #[command(flatten)]
+    home: Home,
+    /// The sandbox's id, or its name
+    #[arg(value_name = "ID")]
+    sandbox: String,
+    /// A termination reason of Modal's status API, such as preempted or memory_limit
+    #[arg(long)]
+    reason: Reason,
+}
+
+pub async fn kill(args: Kill) -> anyhow::Result<()> {
+    let request = KillRequest {
+        sandbox: args.sandbox.trim().to_owned(),
+        reason: args.reason.to_string(),
+    };
+    let daemon = Control::find(&args.home.path()?)?;
+    daemon.call("Kill", request).await
+}
+
+#[derive(clap::Subcommand)]
+pub enum Clock {
+    /// Fire the lifetimes, idle timeouts, exec timeouts and timed faults within DURATION, in order
+    Advance {
+        /// Such as 90s, 1h or "1d 12h"
+        #[arg(value_parser = duration, allow_hyphen_values = true)]
+        duration: Duration,
+    },
+}
+
+pub async fn clock(args: With<Clock>) -> anyhow::Result<()> {
+    let Clock::Advance { duration } = args.command;
+    let seconds = duration.as_secs_f64();
+    let daemon = Control::find(&args.home.path()?)?;
+    let request = AdvanceClockRequest { seconds };
+    daemon.call("AdvanceClock", request).await
+}
+
+pub fn duration(text: &str) -> Result<Duration, &'static str> {
+    humantime::parse_duration(&text.to_ascii_lowercase())
+        .map_err(|_| "write a duration with its unit, such as 90s or 1h")
+}
+
+pub async fn dashboard(home: Home) -> anyhow::Result<()> {
+    let daemon = Control::find(&home.path()?)?;
+    let GetDashboardResponse { url } = daemon.call("GetDashboard", ()).await?;
+    Ok(writeln!(io::stdout(), "{url}")?)
+}

@@ -1,0 +1,146 @@
+//! Figures and users' text, as the terminal and the dashboard show them.
+
+use std::time::{Duration, SystemTime};
+
+use crate::process::Outcome;
+use crate::record::{Attempt, ProcessRecord, Record};
+
+pub fn size(bytes: u64) -> String {
+    bytesize::ByteSize(bytes).to_string().replace(".0 ", " ")
+}
+
+/// To two units at most.
+pub fn span(seconds: f64) -> String {
+    let pair = |large: u64, unit: &str, small: u64, lesser: &str| match small {
+        0 => format!("{large}{unit}"),
+        _ => format!("{large}{unit} {small}{lesser}"),
+    };
+    match seconds.round() as u64 {
+        _ if seconds < 0.9995 => format!("{}ms", (seconds * 1e3).round() as u64),
+        ..60 => format!("{}s", (seconds * 10.0).round() / 10.0),
+        whole @ ..3600 => pair(whole / 60, "m", whole % 60, "s"),
+        whole @ ..172_800 => pair(whole / 3600, "h", whole / 60 % 60, "m"),
+        whole => pair(whole / 86_400, "d", whole / 3600 % 24, "h"),
+    }
+}
+
+pub fn date(unix_time: f64) -> String {
+    let time = SystemTime::UNIX_EPOCH + Duration::from_secs((unix_time as u32).into());
+    let text = humantime::format_rfc3339_seconds(time).to_string();
+    text.replace('T', " ").replace('Z', " UTC")
+}
+
+pub fn cores(cores: f64) -> String {
+    let rounded = (cores * 1e3).round() / 1e3;
+    format!("{rounded} core{}", if rounded == 1.0 { "" } else { "s" })
+}
+
+pub fn count(number: usize, noun: &str) -> String {
+    format!("{number} {noun}{}", if number == 1 { "" } else { "s" })
+}
+
+/// On one line, with nothing that a terminal would obey or that reorders what follows it.
+pub fn visible(text: &str) -> String {
+    let mut shown = String::with_capacity(text.len());
+    for character in text.chars() {
+        let steers = matches!(character, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
+        if character.is_control() || steers {
+            shown.extend(character.escape_default());
+        } else {
+            shown.push(character);
+        }
+    }
+    shown
+}
+
+/// `visible`, in at most `most` characters.
+pub fn brief(text: &str, most: usize) -> String {
+    let shown = visible(text);
+    if shown.chars().nth(most).is_none() {
+        return shown;
+    }
+    shown.chars().take(most - 1).chain(['…']).collect()
+}
+
+/// The recorded end of a stream, line by line.
+pub fn lines(output: &str) -> Vec<String> {
+    let line = |line: &str| visible(&line.replace('\t', "    "));
+    output.trim_end().lines().map(line).collect()
+}
+
+pub fn command(process: &ProcessRecord) -> String {
+    let words = process.argv.iter().map(String::as_str);
+    let line = shlex::try_join(words).unwrap_or_else(|_| process.argv.join(" "));
+    match &process.container {
+        Some(sidecar) => format!("[{sidecar}] {line}"),
+        None => line,
+    }
+}
+
+pub fn outcome(process: &ProcessRecord) -> String {
+    match process.outcome {
+        None => "running".into(),
+        Some(Outcome::Code(code)) => format!("exit {code}"),
+        Some(Outcome::Signal(signal)) => format!("exit {} (signal {signal})", 128 + signal),
+        Some(Outcome::TimedOut) => "timed out".into(),
+        Some(Outcome::Interrupted) => "cut off".into(),
+    }
+}
+
+pub fn destination(attempt: &Attempt) -> String {
+    let mut text = attempt.host.clone();
+    if attempt.port != 0 {
+        text = format!("{text}:{}", attempt.port);
+    }
+    match &attempt.name {
+        Some(name) => format!("{text} ({name})"),
+        None => text,
+    }
+}
+
+/// The termination reason once there is one, and the state until then.
+pub fn state(record: &Record) -> String {
+    match record.status.result() {
+        Some(ending) if ending.injected => format!("{} (injected)", ending.reason),
+        Some(ending) => ending.reason.to_string(),
+        None => record.status.phase.name().into(),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    #[test]
+    fn a_span_never_rounds_into_the_wrong_unit() {
+        assert_eq!(
+            [
+                -1.0, 0.0421, 0.9999, 1.26, 59.97, 300.0, 3599.7, 86_400.0, 200_000.0
+            ]
+            .map(span),
+            [
+                "0ms", "42ms", "1s", "1.3s", "1m", "5m", "1h", "24h", "2d 7h"
+            ]
+        );
+    }
+
+    #[test]
+    fn escapes_are_spelt_out_and_other_scripts_are_kept() {
+        assert_eq!(
+            visible("\x1b[2Jé\n日本\u{202e}"),
+            r"\u{1b}[2Jé\n日本\u{202e}"
+        );
+    }
+
+    proptest! {
+        #![proptest_config(crate::seeded())]
+
+        #[test]
+        fn brief_text_is_short_and_inert(text: Vec<char>, most in 1..40usize) {
+            let shown = brief(&String::from_iter(text), most);
+            prop_assert!(shown.chars().count() <= most && !shown.contains(char::is_control));
+        }
+    }
+}

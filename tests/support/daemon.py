@@ -115,6 +115,10 @@ class Daemon:
         """Move the daemon's clock forward. Deadlines that it passes have fired on return."""
         self.cli("clock", "advance", duration)
 
+    def explain(self, sandbox) -> dict:
+        """What `sandlot explain --json` says of a sandbox."""
+        return json.loads(self.cli("explain", sandbox.object_id, "--json").out)
+
     def peak_memory(self) -> int:
         """The most bytes that the daemon has had in memory at once."""
         status = Path(f"/proc/{self.pid}/status").read_text()

@@ -22,5 +22,7 @@ pub const LAUNCHER_NAME: &str = "sandlot-agent";
 pub const TOOL_DIRECTORY: &str = "__modal/.bin";
 /// The name by which SDKs run the filesystem tool.
 pub const TOOL_NAME: &str = "modal-sandbox-fs-tools";
+/// With this argument the tool forks once, and fails if it cannot. That tries a process limit.
+pub const TRY_FORK: &str = "--try-fork";
 /// How many user and group ids a container has, unless it has just one.
 pub const ID_COUNT: u32 = 65_536;

@@ -1,11 +1,15 @@
 use std::process::ExitCode;
 
-use sandlot_agent::{LAUNCHER_NAME, launcher, tool};
+use sandlot_agent::{LAUNCHER_NAME, TRY_FORK, launcher, tool};
 
 fn main() -> ExitCode {
     let mut arguments = std::env::args_os();
-    match arguments.next() {
-        Some(name) if name == LAUNCHER_NAME => launcher::run(),
-        _ => tool::run(&arguments.next().unwrap_or_default()),
+    match (arguments.next(), arguments.next()) {
+        (Some(name), None) if name == LAUNCHER_NAME => launcher::run(),
+        (_, Some(argument)) if argument == TRY_FORK => {
+            let forked = sandlot_sys::fork(nix::sched::CloneFlags::empty());
+            ExitCode::from(u8::from(forked.is_err()))
+        }
+        (_, argument) => tool::run(&argument.unwrap_or_default()),
     }
 }

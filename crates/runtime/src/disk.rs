@@ -28,7 +28,7 @@ static MKFS: LazyLock<Result<&Path, &str>> = LazyLock::new(|| {
     }
     let places = ["/usr/sbin/mkfs.ext4", "/sbin/mkfs.ext4"].map(Path::new);
     let found = places.into_iter().find(|path| path.exists());
-    found.ok_or("mkfs.ext4 is missing (install e2fsprogs)")
+    found.ok_or("mkfs.ext4 is missing")
 });
 const CLOEXEC: FsOpenFlags = FsOpenFlags::FSOPEN_CLOEXEC;
 

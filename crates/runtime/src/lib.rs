@@ -13,6 +13,7 @@ mod process;
 mod remedy;
 mod sandbox;
 mod spec;
+mod trial;
 
 use std::fs;
 use std::os::fd::OwnedFd;
@@ -108,8 +109,8 @@ impl Runtime {
     pub fn disk_limit_warning(&self) -> Option<String> {
         let why = disk::why_in_memory()?;
         Some(format!(
-            "A sandbox with a disk limit keeps its files in memory, because {why}. \
-             They count towards its memory limit."
+            "A sandbox with a disk limit keeps its files in memory, where they count towards its \
+             memory limit, because {why}. Allow for that, or run sandlot as root with e2fsprogs."
         ))
     }
 

@@ -170,3 +170,32 @@ async fn a_disk_fills_up() {
     assert!(run(main, write(16)).await.1.contains("No space left"));
     fixture.finish().await;
 }
+
+#[tokio::test]
+async fn too_many_layers_and_too_small_a_disk_are_refused() {
+    let fixture = Fixture::new(Limits::default()).await;
+    let mut container = busybox(&fixture.folder);
+    for number in 1..498 {
+        let layer = fixture.folder.path().join(number.to_string());
+        fs::create_dir(&layer).unwrap();
+        container.layers.push(layer);
+    }
+    let tallest = fixture.sandbox.add_container(container.clone()).await;
+    assert_eq!(run(&tallest.unwrap(), shell("")).await.0, Exit::Code(0));
+    container.layers.push(fixture.folder.path().to_owned());
+    let too_tall = fixture.sandbox.add_container(container).await;
+    assert!(matches!(too_tall, Err(Error::Invalid(_))));
+
+    let spec = SandboxSpec {
+        name: "small".to_owned(),
+        limits: Limits {
+            disk_bytes: Some((1 << 20) - 1),
+            ..Limits::default()
+        },
+        container: busybox(&fixture.folder),
+        sockets: Vec::new(),
+    };
+    let too_small = fixture.runtime.create_sandbox(spec).await;
+    assert!(matches!(too_small, Err(Error::Invalid(_))));
+    fixture.finish().await;
+}

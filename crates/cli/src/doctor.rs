@@ -1,0 +1,138 @@
+//! `sandlot doctor`: tries each feature on this host, and says how to get those that are missing.
+
+use std::fs::DirBuilder;
+use std::io::{self, Write};
+use std::os::unix::fs::DirBuilderExt;
+use std::path::{Path, PathBuf};
+use std::process::ExitCode;
+
+use anyhow::Context;
+use sandlot_net::{Egress, Network, NetworkConfig};
+use sandlot_runtime::{Error, Identity, Limit, Runtime, RuntimeConfig};
+use serde::Serialize;
+use serde_json::json;
+
+const LIMITS: [(&str, Limit, &str); 4] = [
+    ("memory", Limit::Memory, "a program past its memory limit was killed"),
+    ("cpu", Limit::Cpu, "a program past its CPU limit was throttled"),
+    ("pids", Limit::Pids, "a fork past the process limit failed"),
+    ("disk", Limit::Disk, "a write past the disk limit failed"),
+];
+
+#[derive(Serialize)]
+struct Check {
+    name: &'static str,
+    /// "ok", "limited" or "failed".
+    status: &'static str,
+    detail: String,
+    fix: Option<String>,
+}
+
+impl Check {
+    fn new(name: &'static str, outcome: Result<impl ToString, Error>) -> Self {
+        let (status, detail, fix) = match outcome {
+            Ok(seen) => ("ok", seen.to_string(), None),
+            Err(Error::Host { problem, fix }) => ("failed", problem, Some(fix)),
+            Err(other) => ("failed", other.to_string(), None),
+        };
+        Self { name, status, detail, fix }
+    }
+
+    /// It works, with a drawback: the warning's last sentence is the advice.
+    fn limited_by(mut self, warning: Option<String>) -> Self {
+        if let (Some(warning), "ok") = (warning, self.status) {
+            let (detail, fix) = warning.rsplit_once(". ").unwrap_or((&warning, ""));
+            self.status = "limited";
+            self.detail = detail.to_owned();
+            self.fix = Some(fix.trim_end_matches('.').to_owned());
+        }
+        self
+    }
+}
+
+/// Fails if any check does.
+pub async fn run(home: &Path, cgroup_parent: Option<PathBuf>, json: bool) -> anyhow::Result<ExitCode> {
+    // In the home, because its filesystem is one of the things to try.
+    let scratch = (DirBuilder::new().recursive(true).mode(0o700).create(home))
+        .and_then(|()| tempfile::Builder::new().prefix("doctor-").tempdir_in(home))
+        .with_context(|| format!("cannot use {}; choose another --home", home.display()))?;
+    let name = scratch.path().file_name().unwrap_or_default();
+    let config = RuntimeConfig {
+        name: name.display().to_string(),
+        scratch: scratch.path().join("runtime"),
+        cgroup_parent,
+    };
+    let (checks, cgroups) = match Runtime::start(config).await {
+        Ok(runtime) => {
+            let checks = examine(&runtime, scratch.path()).await;
+            runtime.shutdown().await;
+            (checks, Some(runtime.describe_cgroups()))
+        }
+        Err(error) => (vec![Check::new("namespaces", Err::<&str, _>(error))], None),
+    };
+
+    let ok = checks.iter().all(|check| check.status != "failed");
+    let mut out = io::stdout().lock();
+    if json {
+        let report = json!({"version": 1, "ok": ok, "cgroups": cgroups, "checks": checks});
+        writeln!(out, "{report:#}")?;
+    } else {
+        print(&mut out, &checks, cgroups)?;
+    }
+    Ok(ExitCode::from(u8::from(!ok)))
+}
+
+async fn examine(runtime: &Runtime, scratch: &Path) -> Vec<Check> {
+    let users = match runtime.identity() {
+        Identity::Root { first_uid, .. } => format!("sandboxes get 65,536 ids from {first_uid}"),
+        _ => "sandboxes get your subordinate ids".to_owned(),
+    };
+    let mut checks = vec![
+        Check::new("namespaces", Ok("a user namespace was made")),
+        Check::new("users", Ok(users)).limited_by(runtime.identity().warning()),
+    ];
+    match try_network(runtime, scratch).await {
+        Ok(network) => checks.extend([
+            Check::new("sandbox", Ok("a program ran on an overlay, under seccomp")),
+            Check::new("network", network.map(|()| "a sandbox's egress rules were loaded")),
+        ]),
+        Err(error) => {
+            // Every other check would fail for the same reason.
+            checks.push(Check::new("sandbox", Err::<&str, _>(error)));
+            return checks;
+        }
+    }
+    for (name, limit, seen) in LIMITS {
+        let warning = (limit == Limit::Disk).then(|| runtime.disk_limit_warning());
+        let outcome = runtime.try_limit(limit).await.map(|()| seen);
+        checks.push(Check::new(name, outcome).limited_by(warning.flatten()));
+    }
+    checks
+}
+
+/// The outer result is the sandbox's, and the inner its network's.
+async fn try_network(runtime: &Runtime, scratch: &Path) -> Result<Result<(), Error>, Error> {
+    let failed = |error: sandlot_net::Error| Error::Invalid(error.to_string());
+    let config = NetworkConfig {
+        home: scratch.to_owned(),
+        ..NetworkConfig::default()
+    };
+    let network = Network::new(config).map_err(failed)?;
+    let sandbox = runtime.try_sandbox(network.sockets()).await?;
+    let attached = network.attach(&sandbox, Egress::Open).await.map(drop);
+    sandbox.destroy().await;
+    Ok(attached.map_err(failed))
+}
+
+fn print(out: &mut impl Write, checks: &[Check], cgroups: Option<String>) -> io::Result<()> {
+    for check in checks {
+        writeln!(out, "{:<8} {:<11} {}", check.status, check.name, check.detail)?;
+        if let Some(fix) = &check.fix {
+            writeln!(out, "{:<20} Fix: {fix}", "")?;
+        }
+    }
+    match cgroups {
+        Some(cgroups) => writeln!(out, "\nLimits use {cgroups}."),
+        None => Ok(()),
+    }
+}

@@ -99,7 +99,11 @@ def test_with_no_cgroup_a_limit_is_refused_with_the_fix_and_the_rest_works(guest
 
     doctor = guest.sh(host.script("doctor", "--json", without_cgroup=True), check=False)
     checks = {check["name"]: check for check in json.loads(doctor.out)["checks"]}
-    assert (doctor.code, checks["sandbox"]["status"], checks["cpu"]["status"]) == (1, "ok", "failed")
+    assert (doctor.code, checks["sandbox"]["status"], checks["cpu"]["status"]) == (
+        1,
+        "ok",
+        "failed",
+    )
     assert "--cgroup-parent" in checks["cpu"]["fix"]
 
 

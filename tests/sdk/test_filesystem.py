@@ -31,7 +31,7 @@ def test_what_is_written_is_read_back_and_parents_are_made(sb, files):
     files.write_bytes(data, "/new/deep/data")
     assert files.read_bytes("/new/deep/data") == data
 
-    awkward = "/new/-é \"$(x)\"\n'" + "n" * 200
+    awkward = '/new/-é "$(x)"\n\'' + "n" * 200
     files.write_text("\ufeffcafé\r\n", awkward)
     assert files.read_text(awkward) == "\ufeffcafé\r\n"
 

@@ -196,7 +196,9 @@ class GuestDaemon(Daemon):
         self.port = self._guest.forward_port()
         self.url = f"http://127.0.0.1:{self.port}"
         serve = host.script("serve", "--listen", f"0.0.0.0:{self.port}", *options, **how)
-        self._guest.sh(f"setsid sh -c {shlex.quote(serve + '; echo exited $?')} >{self._log} 2>&1 &")
+        self._guest.sh(
+            f"setsid sh -c {shlex.quote(serve + '; echo exited $?')} >{self._log} 2>&1 &"
+        )
 
         log = wait_until(lambda: self._log_with("serving on", "exited"), "the daemon", timeout=150)
         assert "exited" not in log, log

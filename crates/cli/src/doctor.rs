@@ -12,12 +12,34 @@ use sandlot_runtime::{Error, Identity, Limit, Runtime, RuntimeConfig};
 use serde::Serialize;
 use serde_json::json;
 
+use crate::options::Home;
+
 const LIMITS: [(&str, Limit, &str); 4] = [
-    ("memory", Limit::Memory, "a program past its memory limit was killed"),
-    ("cpu", Limit::Cpu, "a program past its CPU limit was throttled"),
+    (
+        "memory",
+        Limit::Memory,
+        "a program past its memory limit was killed",
+    ),
+    (
+        "cpu",
+        Limit::Cpu,
+        "a program past its CPU limit was throttled",
+    ),
     ("pids", Limit::Pids, "a fork past the process limit failed"),
     ("disk", Limit::Disk, "a write past the disk limit failed"),
 ];
+
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(flatten)]
+    home: Home,
+    /// A delegated cgroup to try the limits beneath
+    #[arg(long, env = "SANDLOT_CGROUP_PARENT", value_name = "PATH")]
+    cgroup_parent: Option<PathBuf>,
+    /// Print one JSON object
+    #[arg(long)]
+    json: bool,
+}
 
 #[derive(Serialize)]
 struct Check {
@@ -35,7 +57,12 @@ impl Check {
             Err(Error::Host { problem, fix }) => ("failed", problem, Some(fix)),
             Err(other) => ("failed", other.to_string(), None),
         };
-        Self { name, status, detail, fix }
+        Self {
+            name,
+            status,
+            detail,
+            fix,
+        }
     }
 
     /// It works, with a drawback: the warning's last sentence is the advice.
@@ -51,7 +78,8 @@ impl Check {
 }
 
 /// Fails if any check does.
-pub async fn run(home: &Path, cgroup_parent: Option<PathBuf>, json: bool) -> anyhow::Result<ExitCode> {
+pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
+    let home = &args.home.path()?;
     // In the home, because its filesystem is one of the things to try.
     let scratch = (DirBuilder::new().recursive(true).mode(0o700).create(home))
         .and_then(|()| tempfile::Builder::new().prefix("doctor-").tempdir_in(home))
@@ -60,7 +88,7 @@ pub async fn run(home: &Path, cgroup_parent: Option<PathBuf>, json: bool) -> any
     let config = RuntimeConfig {
         name: name.display().to_string(),
         scratch: scratch.path().join("runtime"),
-        cgroup_parent,
+        cgroup_parent: args.cgroup_parent,
     };
     let (checks, cgroups) = match Runtime::start(config).await {
         Ok(runtime) => {
@@ -73,7 +101,7 @@ pub async fn run(home: &Path, cgroup_parent: Option<PathBuf>, json: bool) -> any
 
     let ok = checks.iter().all(|check| check.status != "failed");
     let mut out = io::stdout().lock();
-    if json {
+    if args.json {
         let report = json!({"version": 1, "ok": ok, "cgroups": cgroups, "checks": checks});
         writeln!(out, "{report:#}")?;
     } else {
@@ -94,7 +122,10 @@ async fn examine(runtime: &Runtime, scratch: &Path) -> Vec<Check> {
     match try_network(runtime, scratch).await {
         Ok(network) => checks.extend([
             Check::new("sandbox", Ok("a program ran on an overlay, under seccomp")),
-            Check::new("network", network.map(|()| "a sandbox's egress rules were loaded")),
+            Check::new(
+                "network",
+                network.map(|()| "a sandbox's egress rules were loaded"),
+            ),
         ]),
         Err(error) => {
             // Every other check would fail for the same reason.
@@ -126,7 +157,11 @@ async fn try_network(runtime: &Runtime, scratch: &Path) -> Result<Result<(), Err
 
 fn print(out: &mut impl Write, checks: &[Check], cgroups: Option<String>) -> io::Result<()> {
     for check in checks {
-        writeln!(out, "{:<8} {:<11} {}", check.status, check.name, check.detail)?;
+        writeln!(
+            out,
+            "{:<8} {:<11} {}",
+            check.status, check.name, check.detail
+        )?;
         if let Some(fix) = &check.fix {
             writeln!(out, "{:<20} Fix: {fix}", "")?;
         }

@@ -1,6 +1,7 @@
 //! The `sandlot` command.
 
 mod control;
+mod doctor;
 mod image;
 mod inspect;
 mod logging;
@@ -29,6 +30,8 @@ enum Command {
     Serve(serve::Args),
     /// Print the variables that point a shell at the running `serve`
     Env(variables::Args),
+    /// Try what this host can enforce, and name the fix for what it cannot
+    Doctor(doctor::Args),
     /// Import, pull, list, carry and remove images
     Image(image::Args),
     /// List sandboxes with their state, age, usage and cause of ending
@@ -51,6 +54,7 @@ impl Command {
             Command::Run(args) => return run::run(args).await,
             Command::Serve(args) => serve::run(args).await?,
             Command::Env(args) => variables::run(args)?,
+            Command::Doctor(args) => return doctor::run(args).await,
             Command::Image(args) => image::run(args).await?,
             Command::Ps(args) => inspect::ps(args).await?,
             Command::Explain(args) => inspect::explain(args).await?,

@@ -48,7 +48,7 @@ def test_no_file_of_the_host_or_of_a_neighbour_is_visible(identity_daemon, box):
     name, folder = unique(), identity_daemon.host.folder
     on_host(identity_daemon, f"touch {folder}/{name}")
     sh(identity_daemon.create(), f"touch /{name}; rm /bin/ls")
-    search = f"find / -name {name} -o -path /proc -prune -false -o -path /sys -prune -false"
+    search = f"find / -path /proc -prune -o -path /sys -prune -o -name {name} -print"
 
     assert sh(box, search).out == ""
     assert "No such file" in fails(box, f"ls /../../..{folder}")
@@ -59,7 +59,7 @@ def test_no_file_of_the_host_or_of_a_neighbour_is_visible(identity_daemon, box):
 def test_only_its_own_processes_are_visible(identity_daemon, box):
     identity_daemon.create().exec("sleep", "601")
     box.exec("sleep", "602")
-    assert sh(box, "exec ps -o args").out.splitlines()[1:] == [
+    assert box.exec("ps", "-o", "args").stdout.read().splitlines()[1:] == [
         "sandlot-agent",
         "sleep 602",
         "ps -o args",

@@ -81,9 +81,13 @@ pub fn close_inherited_descriptors() -> io::Result<()> {
 
 /// Gives every signal its default action. An ignored one would stay ignored across `exec`.
 pub fn reset_signals() {
+    // Not through glibc, which hides the two signals that its `posix_spawn` leaves ignored.
+    let (default_action, mask_bytes) = ([0u64; 4], 8usize);
     for signal in 1..=libc::SIGRTMAX() {
-        // SAFETY: the default action runs no code of ours. Signals that cannot change are refused.
-        unsafe { libc::signal(signal, libc::SIG_DFL) };
+        let action = default_action.as_ptr();
+        // SAFETY: the zeroes are as large as the kernel's `sigaction`, and ask for the default
+        // action, which runs no code of ours. Signals that cannot change are refused.
+        unsafe { libc::syscall(libc::SYS_rt_sigaction, signal, action, 0usize, mask_bytes) };
     }
 }
 

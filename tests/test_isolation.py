@@ -58,10 +58,10 @@ def test_no_file_of_the_host_or_of_a_neighbour_is_visible(identity_daemon, box):
 
 def test_only_its_own_processes_are_visible(identity_daemon, box):
     identity_daemon.create().exec("sleep", "601")
-    box.exec("sleep", "602")
+    next(iter(box.exec("sh", "-c", "echo; read line").stdout))
     assert box.exec("ps", "-o", "args").stdout.read().splitlines()[1:] == [
         "sandlot-agent",
-        "sleep 602",
+        "sh -c echo; read line",
         "ps -o args",
     ]
 

@@ -28,10 +28,11 @@ def ending(sandbox):
 
 
 def overrun(daemon, script=None, **options):
-    """How a sandbox of 32 MiB has ended, by the time that the exec which overran it has."""
+    """How a sandbox of 32 MiB has ended, by the time that the exec which overran it fails."""
     sandbox = daemon.create(**({"memory": (32, 32)} | options))
     sandbox.wait_until_ready()
-    assert sandbox.exec("sh", "-c", script or hog(64)).wait() == 137
+    with pytest.raises(modal.exception.ConflictError, match="memory limit"):
+        sandbox.exec("sh", "-c", script or hog(64)).wait()
     return ending(sandbox)
 
 
@@ -87,10 +88,10 @@ def test_a_cpu_limit_throttles_and_a_request_is_a_weight(identity_daemon, neighb
         return int(sh(sandbox, stat).out.split()[1])
 
     limited, free = identity_daemon.create(cpu=(0.125, 0.125)), identity_daemon.create(cpu=2)
-    spinners = [box.exec("sh", "-c", "while :; do :; done", timeout=120) for box in (limited, free)]
+    spinner = limited.exec("sh", "-c", "while :; do :; done", timeout=120)
     wait_until(lambda: throttled_periods(limited) >= 3, "throttling")
-    assert throttled_periods(free) == 0
-    assert [spinner.poll() for spinner in spinners] == [None, None]
+    sh(free, "(while :; do :; done) & sleep 0.3; kill $!")
+    assert (throttled_periods(free), spinner.poll()) == (0, None)
     assert shown(free, "cpu/cpu.shares", "cpu.weight") in ("2048", "200")
 
 

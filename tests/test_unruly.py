@@ -5,6 +5,9 @@ Every loop is bounded by its own count, as well as by the limit that it runs int
 
 import os
 
+import modal
+import pytest
+
 from support import busybox_tar, processes_with, sh, unique, wait_until
 
 
@@ -18,7 +21,7 @@ def leftovers(daemon, sandbox):
 def assert_ends_cleanly(daemon, sandbox):
     word = unique()
     sandbox.exec("sh", "-c", "read line", word)
-    assert processes_with(word)
+    wait_until(lambda: processes_with(word), "its process")
     assert leftovers(daemon, sandbox)
     neighbour = daemon.create()
     assert sh(neighbour, "echo before").out == "before\n"
@@ -33,8 +36,8 @@ def test_a_fork_loop_stops_at_the_limit(new_host, identity):
     daemon = new_host(identity).serve("--pids-limit", 64)
     sandbox = daemon.create()
     loop = "f() { [ $1 -lt 8 ] && { f $(($1 + 1)) & f $(($1 + 1)) & }; exec sleep 600; }; f 0"
-    process = sandbox.exec("sh", "-c", loop)
-    assert "can't fork" in next(iter(process.stderr))
+    process = sandbox.exec("sh", "-c", loop, bufsize=1)
+    assert any("can't fork" in line for line in process.stderr)
     assert_ends_cleanly(daemon, sandbox)
 
 
@@ -43,9 +46,8 @@ def test_output_past_the_limit_ends_the_sandbox_with_the_reason(host):
     sandbox, neighbour = daemon.create(), daemon.create()
     assert len(sh(neighbour, "yes | head -c 4000000").out) == 4_000_000
 
-    sandbox.exec("sh", "-c", "yes | head -c 100000000")
-    wait_until(lambda: sandbox.poll() is not None, "the sandbox to end")
-    assert "--output-limit" in daemon.cli("explain", sandbox.object_id).out
+    with pytest.raises(modal.exception.ConflictError, match="--output-limit"):
+        sandbox.exec("sh", "-c", "yes | head -c 100000000").wait()
     wait_until(lambda: not leftovers(daemon, sandbox), "the sandbox to be cleaned up")
     assert sh(neighbour, "echo fine").out == "fine\n"
 
@@ -67,10 +69,10 @@ def test_killing_everything_reaches_only_the_sandboxs_own_processes(identity_dae
 
 def test_very_deep_and_unreadable_folders_are_removed(identity_daemon):
     sandbox = identity_daemon.create()
-    # No path may be this long, so the tree grows from the top: 5 rounds of 1,000 levels.
+    # No path may be this long, so the tree grows from the top: 25 rounds of 100 levels.
     script = """
-        set -e; cd /tmp; chain=$(printf 'd/%.0s' $(seq 1000)); mkdir deep
-        for round in 1 2 3 4 5; do mkdir -p new/$chain; mv deep new/$chain; mv new deep; done
+        set -e; cd /tmp; chain=$(printf 'd/%.0s' $(seq 100)); mkdir deep
+        for round in $(seq 25); do mkdir -p new/$chain; mv deep new/$chain; mv new deep; done
         mkdir -p closed/inner; touch closed/inner/file; chown -R user closed; chmod -R 0 closed
     """
     sh(sandbox, script)

@@ -9,7 +9,7 @@ from functools import cache
 import modal
 import pytest
 
-from support import Identity, sh, wait_until
+from support import Identity, sh
 from support.guest import MEMORY_MIB, Guest, GuestHost
 from test_isolation import *  # noqa: F403
 from test_limits import (  # noqa: F401
@@ -112,7 +112,7 @@ def test_when_the_host_runs_out_of_memory_a_sandbox_goes_and_the_daemon_stays(id
     # Each is far smaller than the daemon, which the kernel would otherwise pick.
     small = "dd if=/dev/zero bs=12M count=1 | sleep 600"
     script = f"for i in $(seq {MEMORY_MIB // 12 + 10}); do {small} & done; wait"
-    assert greedy.exec("sh", "-c", script).wait() == 137
-    wait_until(lambda: greedy.poll() is not None)
+    with pytest.raises(modal.exception.ConflictError):
+        greedy.exec("sh", "-c", script).wait()
     assert ending(greedy) == (137, "memory_contention")
     assert sh(modest, "echo fine").out == "fine\n"

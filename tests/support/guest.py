@@ -24,6 +24,13 @@ from support.processes import Result, wait_until
 IMAGE = BUILD_DIR / "guest"
 MEMORY_MIB = 640
 
+# Without `norandmaps`, each run of a program lies elsewhere and has to be translated again.
+_KERNEL_OPTIONS = (
+    "root=/dev/nvme0n1 rw console=ttyS0 quiet net.ifnames=0 systemd.unit=tests.service"
+    " norandmaps mitigations=off no_timer_check init_on_alloc=0 cryptomgr.notests audit=0"
+    " systemd.default_timeout_start_sec=600"
+)
+
 # Each line that arrives is a script in base64. The answer is its code, stdout and stderr.
 _BOOT = """\
 busybox ip link set lo up
@@ -75,19 +82,15 @@ class Guest:
     def _channel(self, cleanup: ExitStack):
         """Our end as a file, and the socket that QEMU gets."""
         ours, theirs = map(cleanup.enter_context, socket.socketpair())
-        ours.settimeout(300)
+        ours.settimeout(600)
         return cleanup.enter_context(ours.makefile("rw")), theirs
 
     def _boot(self) -> subprocess.Popen:
         root = IMAGE / "qemu"
         libraries = [root / folder / "x86_64-linux-gnu" for folder in ("lib", "usr/lib")]
         shell, monitor = self._shell[1].fileno(), self._monitor[1].fileno()
-        kernel_options = (
-            "root=/dev/nvme0n1 rw console=ttyS0 quiet mitigations=off no_timer_check"
-            " net.ifnames=0 systemd.unit=tests.service"
-        )
         options = f"""
-            -nodefaults -display none -no-reboot -accel tcg -cpu max -smp 2 -m {MEMORY_MIB}
+            -nodefaults -display none -no-reboot -accel tcg -cpu Nehalem -smp 1 -m {MEMORY_MIB}
             -L {root}/usr/share/qemu -L {root}/usr/share/seabios -kernel {IMAGE}/vmlinuz
             -serial file:{self._folder}/console
             -drive file={IMAGE}/root.img,format=raw,if=none,id=root,snapshot=on
@@ -101,7 +104,12 @@ class Guest:
             [
                 *("setpriv", "--pdeathsig=KILL", libraries[0] / "ld-linux-x86-64.so.2"),
                 *("--library-path", ":".join(map(str, libraries))),
-                *(root / "usr/bin/qemu-system-x86_64", *options.split(), "-append", kernel_options),
+                *(
+                    root / "usr/bin/qemu-system-x86_64",
+                    *options.split(),
+                    "-append",
+                    _KERNEL_OPTIONS,
+                ),
             ],
             env=os.environ | {"QEMU_MODULE_DIR": str(libraries[1] / "qemu")},
             stdin=subprocess.DEVNULL,
@@ -200,7 +208,7 @@ class GuestDaemon(Daemon):
             f"setsid sh -c {shlex.quote(serve + '; echo exited $?')} >{self._log} 2>&1 &"
         )
 
-        log = wait_until(lambda: self._log_with("serving on", "exited"), "the daemon", timeout=150)
+        log = wait_until(lambda: self._log_with("serving on", "exited"), "the daemon", timeout=300)
         assert "exited" not in log, log
         record = self._guest.sh(f"grep -l ':{self.port}\"' {self.home}/serve/* | xargs cat").out
         # The others name files in the guest.

@@ -26,7 +26,7 @@ install: release ## Put the binary in PREFIX/bin, by default ~/.local/bin
 demo: ## Show the main job, and four ways for a sandbox to fail
 	@scripts/setup build demo
 	@cargo build --locked
-	@$(SANDLOT_BIN) run --home .build/home --fresh -- $(VENV)/python examples/demo.py
+	@$(VENV)/python examples/demo.py $(SANDLOT_BIN) run --home .build/home --fresh
 
 test: ## Unit tests, and the quick end-to-end tests on the newest SDK
 	@scripts/setup build test

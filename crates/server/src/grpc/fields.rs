@@ -11,6 +11,7 @@ use super::{Answer, Call, Refusal};
 
 const FILES: &[&str] = &[
     include_str!("../../fields/image.toml"),
+    include_str!("../../fields/parts.toml"),
     include_str!("../../fields/sandbox.toml"),
 ];
 

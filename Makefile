@@ -10,7 +10,7 @@ VENV := .build/venv/bin
 export SANDLOT_BIN := $(TARGET)/debug/sandlot
 PYTEST_FLAGS := -q -n $(WORKERS) --dist loadfile
 
-.PHONY: help release install demo test test-full lint format
+.PHONY: help release install demo test test-full bench soak lint format
 .NOTPARALLEL:
 
 help: ## List the targets
@@ -41,6 +41,15 @@ test-full: test ## Also the slow tests, and tests/sdk on the V1 backend and on e
 	for version in $(OLD_SDKS); do \
 		.build/modal-$$version/bin/pytest $(PYTEST_FLAGS) tests/sdk || exit; \
 	done
+
+bench: release ## Measure sandlot beside bubblewrap, crun, podman and slirp4netns; needs root
+	@scripts/setup bench
+	SANDLOT_BIN=$(TARGET)/release/sandlot PYTHONPATH=tests $(VENV)/python bench/main.py $(ROWS)
+
+soak: release ## Kill the daemon 200 times, and run 10,000 sandboxes through one
+	@scripts/setup test
+	SANDLOT_BIN=$(TARGET)/release/sandlot SOAK_KILLS=200 SOAK_CYCLES=10000 \
+		$(VENV)/pytest -q tests/soak
 
 lint: ## rustfmt, ruff, mypy and clippy
 	@scripts/setup build python

@@ -1,0 +1,94 @@
+"""What many sandboxes cost, when they are idle and when they are long gone."""
+
+import sqlite3
+import time
+from collections.abc import Iterator
+from contextlib import closing
+from functools import partial
+from pathlib import Path
+
+from modal_proto import api_pb2
+
+import peers
+import rig
+from frame import Bench, Figure, Line, in_turn, milliseconds
+from rig import Rig
+from support import usage
+from support.thin import CLIENT, ThinGrpc
+
+# Longer than the daemon keeps a spare thread.
+SETTLING_SECONDS = 12
+NONE = "the same with none"
+
+
+def idle(bench: Bench) -> Iterator[Line]:
+    count, empty, crowded = bench.size(1000, quick=20), Rig(bench), Rig(bench)
+    pid = crowded.daemon.pid
+    probes = {each: rig.start(each.client) for each in (empty, crowded)}
+    time.sleep(SETTLING_SECONDS)
+    memory, threads = _memory_kib(pid), usage.status(pid, "Threads")
+    for _ in range(count):
+        rig.start(crowded.client)
+    time.sleep(SETTLING_SECONDS)
+
+    work = "An idle sandbox: PSS of init and its share of the daemon"
+    yield Line(work, Figure("", [(_memory_kib(pid) - memory) / count], "KiB"), at_most=1024)
+    many = f"{count:,} idle sandboxes"
+    added = usage.status(pid, "Threads") - threads
+    yield Line(f"{many}: added to the daemon", Figure("", [added], "threads"), at_most=0)
+    seconds, used = bench.size(10, quick=1), usage.cpu_seconds(pid)
+    time.sleep(seconds)
+    share = (usage.cpu_seconds(pid) - used) / seconds * 100
+    yield Line(f"{many}: the daemon's CPU", Figure("", [share], "% of a core"), at_most=1)
+
+    runs = bench.size(50, quick=5)
+    ours, alone = in_turn(runs, {many: crowded.time_start, NONE: empty.time_start})
+    yield Line(f"{many}: create to first result", ours, alone, at_most=1.5)
+    execs = {each: partial(each.time_exec, probe) for each, probe in probes.items()}
+    ours, alone = in_turn(runs, {many: execs[crowded], NONE: execs[empty]})
+    yield Line(f"{many}: exec", ours, alone, at_most=1.5)
+
+
+def _memory_kib(daemon: int) -> int:
+    return sum(map(usage.proportional_kib, [daemon, *usage.descendants(daemon)]))
+
+
+def history(bench: Bench) -> Iterator[Line]:
+    count, new, old = bench.size(100_000, quick=1000), Rig(bench), Rig(bench)
+    old.time_start()
+    _multiply_record(old.host.home / "state.db", count)
+
+    def start_up(each: Rig) -> float:
+        return peers.timed(each.host.command("run", "--", "true"), each.host.env)
+
+    def listing(each: Rig) -> float:
+        with closing(ThinGrpc(each.daemon)) as client:
+            request = api_pb2.SandboxListPageRequest()
+            return milliseconds(lambda: client.call(CLIENT + "SandboxListPage", request))
+
+    measures = {"start-up": start_up, "create to first result": Rig.time_start, "list": listing}
+    for each in (new, old):
+        rig.start(each.client)
+    for work, measure in measures.items():
+        rivals = {"old": partial(measure, old), NONE: partial(measure, new)}
+        ours, alone = in_turn(bench.size(50, quick=5), rivals)
+        yield Line(f"{count:,} past sandboxes: {work}", ours, alone, at_most=1.5)
+
+
+def _multiply_record(database: Path, count: int) -> None:
+    """Copies a real record under new ids: running that many would take a quarter of an hour."""
+    with closing(sqlite3.connect(database, timeout=30)) as db:
+        with db:
+            db.execute(
+                """
+                WITH RECURSIVE numbers(n) AS (SELECT 1 UNION SELECT n + 1 FROM numbers WHERE n < ?),
+                    model AS MATERIALIZED (SELECT * FROM records WHERE ended LIMIT 1)
+                INSERT INTO records (id, daemon, app_id, name, created_at, ended, body)
+                SELECT id || n, daemon, app_id, name, created_at - n, ended,
+                    replace(body, id, id || n)
+                FROM model, numbers
+                """,
+                [count],
+            )
+        assert db.execute("SELECT count(*) FROM records").fetchone()[0] > count
+        db.execute("PRAGMA wal_checkpoint(TRUNCATE)")

@@ -49,13 +49,23 @@ def test_logs_are_shown_for_an_app_and_for_one_container(daemon):
         assert daemon.modal("container", "logs", reference).out == "from the second\n"
 
 
-@covers("modal container list", "modal container exec", "modal container stop", evidence="sdk")
-def test_a_container_is_listed_entered_and_stopped(daemon, sb):
-    task, app = task_id(sb), daemon.app()
-    assert [task, app.app_id, app.name] in [row[:3] for row in table(daemon, "container", "list")]
-    daemon.modal("container", "exec", "--no-pty", task, "--", "touch", "/tmp/entered")
+@sdk(since="1.4")
+@covers("modal container exec", evidence="sdk")
+def test_a_command_runs_in_a_container(daemon, sb):
+    daemon.modal("container", "exec", "--no-pty", task_id(sb), "--", "touch", "/tmp/entered")
     assert sh(sb, "ls /tmp").out == "entered\n"
 
+
+@sdk(before="1.4")
+def test_the_exec_call_of_the_oldest_command_is_refused_by_name(daemon, sb):
+    code, _, err = daemon.modal("container", "exec", "--no-pty", task_id(sb), "true", check=False)
+    assert code == 1 and "ContainerExec" in err
+
+
+@covers("modal container list", "modal container stop", evidence="sdk")
+def test_a_container_is_listed_and_stopped(daemon, sb):
+    task, app = task_id(sb), daemon.app()
+    assert [task, app.app_id, app.name] in [row[:3] for row in table(daemon, "container", "list")]
     daemon.modal("container", "stop", *YES, task)
     sb.wait(raise_on_termination=False)
     assert sb.returncode == 137
@@ -96,6 +106,7 @@ def test_a_new_shell_takes_typing_and_ctrl_c_and_ends_its_sandbox(daemon):
     assert sb.returncode == 137
 
 
+@sdk(since="1.4")
 @pytest.mark.parametrize("by", [lambda sb: sb.object_id, task_id], ids=["sandbox", "container"])
 def test_a_shell_in_a_running_sandbox_leaves_it_running(daemon, sb, by):
     with shell(daemon, by(sb), "--cmd", "sh") as terminal:

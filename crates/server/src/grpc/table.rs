@@ -168,7 +168,11 @@ fn one(reply: Reply) -> Replies {
 }
 
 fn not_served(method: &str) -> Refusal {
-    const FEATURES: [(&[&str], &str); 9] = [
+    const FEATURES: [(&[&str], &str); 10] = [
+        (
+            &["ContainerExec"],
+            "`modal container exec` and `modal shell ID` of SDK 1.3. Use the command of 1.4.3 or later",
+        ),
         (
             &["Sx"],
             "persistent Sandboxes. Use an ordinary one, and snapshot_filesystem() to keep its files",

@@ -74,7 +74,7 @@ impl From<sandlot_runtime::Error> for Error {
         match error {
             sandlot_runtime::Error::Tree(failure) => match failure.kind {
                 FailureKind::NotFound => Self::NotFound(failure.message),
-                FailureKind::Invalid => Self::Invalid(failure.message),
+                FailureKind::Invalid | FailureKind::Exists => Self::Invalid(failure.message),
                 FailureKind::Io => Self::Failed(failure.message),
             },
             other => Self::Runtime(other),

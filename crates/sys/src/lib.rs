@@ -1,11 +1,13 @@
 //! Safe wrappers over the system calls that `nix` and `rustix` lack or leave unsafe.
 #![allow(unsafe_code)]
 
+mod lease;
 mod loop_device;
 mod mount;
 mod process;
 mod seccomp;
 
+pub use lease::may_have_writers;
 pub use loop_device::LoopDevice;
 pub use mount::make_read_only;
 pub use process::{

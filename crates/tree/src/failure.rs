@@ -15,6 +15,7 @@ pub struct Failure {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum FailureKind {
     NotFound,
+    Exists,
     /// The archive, tree or request is at fault.
     Invalid,
     /// The host is at fault: a full disk, for example.

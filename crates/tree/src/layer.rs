@@ -148,6 +148,15 @@ impl LayerWriter {
         }
     }
 
+    /// Adds a file of another tree that never changes, as a hard link. Says whether that could be.
+    pub fn share(&mut self, path: &Path, from: &OwnedFd, source: &OsStr) -> Result<bool, Failure> {
+        let Some((parent, name)) = path::split(path) else {
+            return Ok(false);
+        };
+        let parent = self.parent(parent)?;
+        Ok(fs::linkat(from, source, &parent.own, name, AtFlags::empty()).is_ok())
+    }
+
     /// Hides all that the lower layers have in a directory.
     pub fn make_opaque(&mut self, path: &Path) -> Result<(), Failure> {
         let directory = self.parent(path)?;

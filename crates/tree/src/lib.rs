@@ -17,6 +17,7 @@ mod remove;
 mod stack;
 mod unpack;
 mod users;
+pub mod volume;
 
 use std::io;
 use std::path::{Path, PathBuf};
@@ -68,6 +69,11 @@ pub enum Request {
         path: String,
         limit: u64,
     },
+    /// Reads one state of a volume, or makes the next from it.
+    Volume {
+        tree: volume::Tree,
+        job: volume::Job,
+    },
 }
 
 /// Does one job, with archives on stdin and stdout.
@@ -92,6 +98,7 @@ pub fn serve(request: Request) -> Result<Value, Failure> {
             path,
             limit,
         } => json!(read(&layers, Path::new(&path), limit)?),
+        Request::Volume { tree, job } => volume::serve(&tree, job)?,
     })
 }
 

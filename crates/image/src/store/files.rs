@@ -252,6 +252,21 @@ impl Images {
         self.blocking(move |store| store.open_file(&hash)).await
     }
 
+    /// Where uploaded files are, for a tree job to read, and how long. `None` for a missing one.
+    pub async fn locate_files(
+        &self,
+        hashes: Vec<ContentHash>,
+    ) -> Result<Vec<Option<(PathBuf, u64)>>> {
+        self.blocking(move |store| {
+            let locate = |hash: &ContentHash| {
+                let length = store.open_file(hash).ok()?.metadata().ok()?.len();
+                Some((store.files.join(hash.as_str()), length))
+            };
+            Ok(hashes.iter().map(locate).collect())
+        })
+        .await
+    }
+
     /// Those of `hashes` that still have to be uploaded.
     pub async fn missing_files(&self, hashes: Vec<ContentHash>) -> Result<Vec<ContentHash>> {
         let missing = |store: &Store| {

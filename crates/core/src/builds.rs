@@ -90,7 +90,12 @@ impl StepMounts for Mounted {
     }
 
     fn commit<'a>(&'a self, container: &'a Container) -> BoxFuture<'a, sandlot_image::Result<()>> {
-        async { self.commit(container).await.map_err(in_step) }.boxed()
+        async {
+            // The step's command has ended. With nothing else running, its files need no copying.
+            container.kill().await;
+            self.commit(container).await.map_err(in_step)
+        }
+        .boxed()
     }
 }
 

@@ -102,12 +102,18 @@ impl Core {
             offline: config.offline,
         };
         let opened = async {
-            Ok::<_, Error>((
-                store.await??,
-                Images::open(images, runtime.clone(), network.clone())?,
-            ))
+            let store = store.await??;
+            let images = Images::open(images, runtime.clone(), network.clone())?;
+            let volumes = Volumes::new(
+                &config,
+                &dir,
+                store.clone(),
+                runtime.clone(),
+                images.clone(),
+            )?;
+            Ok::<_, Error>((store, images, volumes))
         };
-        let (store, images) = match opened.await {
+        let (store, images, volumes) = match opened.await {
             Ok(opened) => opened,
             Err(error) => {
                 runtime.shutdown().await;
@@ -117,7 +123,7 @@ impl Core {
         Ok(Self {
             apps: Apps::new(store.clone(), &dir.id),
             secrets: Secrets::new(store.clone()),
-            volumes: Volumes,
+            volumes,
             records: Records(store),
             sandboxes: Sandboxes::default(),
             logs: Logs::default(),
@@ -155,6 +161,8 @@ impl Core {
             self.sandboxes.forget_the_spent().await;
             report("tidying apps", self.tidy_apps().await);
             report("pruning records", self.records.prune().await);
+            let volumes = self.stopping.run_until_cancelled(self.volumes.tidy());
+            report("tidying volumes", volumes.await.unwrap_or(Ok(())));
             pause = BETWEEN_TIDYINGS;
         }
     }
@@ -198,6 +206,7 @@ impl Core {
         }
         self.sandboxes.clear();
         self.images.shutdown().await;
+        self.volumes.shutdown().await;
         // What sandboxes' users own is out of the daemon's own reach.
         for folder in ["images", "volumes"]
             .map(|name| self.dir.path.join(name))

@@ -9,6 +9,7 @@ mod grpc;
 mod rpc;
 mod tokens;
 mod transport;
+mod volume_blocks;
 mod web;
 
 use std::collections::BTreeSet;

@@ -91,6 +91,11 @@ impl Sandbox {
             None => None,
         };
         self.with_files(container_id, async move |container| {
+            if container.blueprint.volumes.is_at(&target) {
+                return Err(Error::Invalid(format!(
+                    "A Volume is mounted at {target:.200}. Choose another directory."
+                )));
+            }
             let mut mounted = container.mounted.lock().await;
             if mounted.contains_key(&target) {
                 container.runtime.detach(&target).await?;
@@ -132,7 +137,28 @@ impl Sandbox {
 
     pub async fn reload_volumes(&self, container_id: &str) -> Result<()> {
         self.with_files(container_id, async |container| {
-            container.blueprint.volumes.reload(&container.runtime).await
+            container
+                .blueprint
+                .volumes
+                .reload(&container.runtime, None)
+                .await
+        })
+        .await
+    }
+
+    /// For the main container, which asks for it itself.
+    pub async fn reload_volume(&self, volume_id: &str) -> Result<()> {
+        self.with_files("", async |container| {
+            let volumes = &container.blueprint.volumes;
+            volumes.reload(&container.runtime, Some(volume_id)).await
+        })
+        .await
+    }
+
+    pub async fn commit_volume(&self, container_id: &str, volume_id: &str) -> Result<()> {
+        self.with_files(container_id, async |container| {
+            let volumes = &container.blueprint.volumes;
+            volumes.commit_one(&container.runtime, volume_id).await
         })
         .await
     }

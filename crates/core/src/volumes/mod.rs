@@ -1,46 +1,204 @@
-//! Volumes.
+//! Volumes: named trees of files that sandboxes mount and clients fill.
+//!
+//! A volume is a series of generations that never change. A container mounts an overlay on one, a
+//! commit makes the next, and a reload mounts the newest. All work on the files is a tree job.
 
-use sandlot_runtime::{Container, Mount};
+mod changes;
+mod folder;
+mod mounted;
+mod reads;
+mod tidy;
+mod uploads;
 
-use crate::{Error, Result};
+use std::collections::{HashMap, HashSet};
+use std::os::fd::OwnedFd;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::Instant;
 
-#[derive(Debug, Clone)]
-pub struct VolumeMount {
-    pub volume_id: String,
-    pub path: String,
-    pub read_only: bool,
-    pub sub_path: Option<String>,
+use parking_lot::Mutex;
+use sandlot_image::Images;
+use sandlot_runtime::Runtime;
+use sandlot_tree::volume::{Job, Tree};
+use sandlot_tree::{FailureKind, Request};
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+use tokio_util::task::TaskTracker;
+
+pub(crate) use mounted::Mounted;
+pub use mounted::VolumeMount;
+pub use reads::{Block, Download};
+pub use sandlot_tree::volume::{EntryKind, Listed};
+pub use uploads::{BLOCK_BYTES, Content, NewFile};
+
+use crate::home::DaemonDir;
+use crate::store::{Catalog, Creation, Kind, Object, Page, Store};
+use crate::{Config, Error, Result, ids};
+use folder::Folder;
+
+/// The SDKs choose their calls by it. Both are stored alike.
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
+pub enum Version {
+    V1,
+    V2,
 }
 
-pub struct Volumes;
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Volume {
+    pub version: Version,
+    /// An ephemeral volume ends with this daemon, at the latest.
+    daemon: Option<String>,
+}
+
+impl Kind for Volume {
+    const NAME: &'static str = "Volume";
+    const ID_PREFIX: &'static str = "vo";
+}
+
+#[derive(Clone)]
+pub struct Volumes(Arc<Shared>);
+
+struct Shared {
+    catalog: Catalog<Volume>,
+    runtime: Runtime,
+    images: Images,
+    home: PathBuf,
+    daemon: String,
+    /// Holds a folder for each volume that has been written to.
+    root: PathBuf,
+    scratch: PathBuf,
+    fresh: bool,
+    /// When each of this daemon's ephemeral volumes was last known to be in use.
+    heartbeats: Mutex<HashMap<String, Instant>>,
+    pins: reads::Pins,
+    /// The volumes in which this daemon may have been the last to hold an old generation.
+    used: Mutex<HashSet<String>>,
+    /// Commits and sweeps, which outlive their callers.
+    tasks: TaskTracker,
+}
 
 impl Volumes {
-    pub(crate) async fn mount(&self, mounts: &[VolumeMount]) -> Result<Mounted> {
-        match mounts {
-            [] => Ok(Mounted),
-            _ => Err(Error::Unsupported(
-                "sandlot does not mount volumes yet.".into(),
-            )),
+    pub(crate) fn new(
+        config: &Config,
+        dir: &DaemonDir,
+        store: Store,
+        runtime: Runtime,
+        images: Images,
+    ) -> Result<Self> {
+        let absolute = |path: &Path| {
+            std::path::absolute(path.join("volumes")).map_err(Error::during("finding the home"))
+        };
+        let scratch = absolute(&dir.path)?;
+        Ok(Self(Arc::new(Shared {
+            catalog: Catalog::new(store),
+            runtime,
+            images,
+            home: config.home.clone(),
+            daemon: dir.id.clone(),
+            root: match config.fresh {
+                true => scratch.join("fresh"),
+                false => absolute(&config.home)?,
+            },
+            scratch,
+            fresh: config.fresh,
+            heartbeats: Mutex::default(),
+            pins: reads::Pins::default(),
+            used: Mutex::default(),
+            tasks: TaskTracker::new(),
+        })))
+    }
+
+    /// `version` is that of a new volume. An existing one keeps its own.
+    pub async fn named(
+        &self,
+        environment: &str,
+        name: &str,
+        creation: Creation,
+        version: Version,
+    ) -> Result<Object<Volume>> {
+        if creation == Creation::Overwrite {
+            let problem = "A Volume cannot be created over another. Delete the old one first.";
+            return Err(Error::Invalid(problem.into()));
         }
+        let (catalog, daemon) = (&self.0.catalog, None);
+        let volume = Volume { version, daemon };
+        catalog
+            .get_or_create(environment, name, creation, volume)
+            .await
+    }
+
+    pub async fn ephemeral(&self, environment: &str, version: Version) -> Result<Object<Volume>> {
+        let daemon = Some(self.0.daemon.clone());
+        let volume = Object::new(environment, None, Volume { version, daemon });
+        self.0
+            .heartbeats
+            .lock()
+            .insert(volume.id.clone(), Instant::now());
+        self.0.catalog.put(volume).await
+    }
+
+    /// Keeps an ephemeral volume.
+    pub fn heartbeat(&self, id: &str) {
+        if let Some(last) = self.0.heartbeats.lock().get_mut(id) {
+            *last = Instant::now();
+        }
+    }
+
+    pub async fn get(&self, id: &str) -> Result<Object<Volume>> {
+        self.heartbeat(id);
+        self.0.catalog.get(id).await
+    }
+
+    pub async fn list(&self, environment: &str, page: Page) -> Result<Vec<Object<Volume>>> {
+        self.0.catalog.list(environment, page).await
+    }
+
+    pub async fn rename(&self, id: &str, name: String) -> Result<()> {
+        ids::check_name(Volume::NAME, &name)?;
+        let rename = |volume: &mut Object<Volume>| match volume.name.replace(name) {
+            Some(_) => Ok(()),
+            None => Err(Error::Invalid(
+                "An ephemeral Volume cannot be named.".into(),
+            )),
+        };
+        self.0.catalog.update(id, rename).await.map(drop)
+    }
+
+    /// Containers that have it mounted keep their view, and their writes go nowhere.
+    pub async fn delete(&self, id: &str) -> Result<()> {
+        let volume = self.0.catalog.delete(id).await?;
+        self.0.heartbeats.lock().remove(id);
+        self.sweep_later(volume.id);
+        Ok(())
+    }
+
+    /// `id` becomes a file name, so it must come from the catalog or from the disk.
+    fn folder(&self, id: &str) -> Folder {
+        Folder::at(self.0.root.join(id))
+    }
+
+    async fn job<A: DeserializeOwned>(
+        &self,
+        tree: Tree,
+        job: Job,
+        stdout: Option<OwnedFd>,
+    ) -> Result<A> {
+        let request = Request::Volume { tree, job };
+        let answer = self.0.runtime.tree(&request, None, stdout).await;
+        answer.map_err(|error| match error {
+            sandlot_runtime::Error::Tree(failure) => failure.into(),
+            other => other.into(),
+        })
     }
 }
 
-/// The volumes of one container.
-pub(crate) struct Mounted;
-
-impl Mounted {
-    pub fn mounts(&self) -> Vec<Mount> {
-        Vec::new()
+impl From<sandlot_tree::Failure> for Error {
+    fn from(failure: sandlot_tree::Failure) -> Self {
+        match failure.kind {
+            FailureKind::NotFound => Self::NotFound(failure.message),
+            FailureKind::Exists => Self::AlreadyExists(failure.message),
+            FailureKind::Invalid => Self::Invalid(failure.message),
+            FailureKind::Io => Self::Failed(failure.message),
+        }
     }
-
-    pub async fn commit(&self, _: &Container) -> Result<()> {
-        Ok(())
-    }
-
-    pub async fn reload(&self, _: &Container) -> Result<()> {
-        Ok(())
-    }
-
-    /// Runs until it is dropped.
-    pub async fn commit_in_background(&self, _: &Container) {}
 }

@@ -13,6 +13,7 @@ const FILES: &[&str] = &[
     include_str!("../../fields/image.toml"),
     include_str!("../../fields/parts.toml"),
     include_str!("../../fields/sandbox.toml"),
+    include_str!("../../fields/volume.toml"),
 ];
 
 /// `--ignore-gpu` turns the refusal of these into a warning.

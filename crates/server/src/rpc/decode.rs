@@ -134,6 +134,7 @@ pub(crate) fn volume_mounts(mounts: Vec<client::VolumeMount>) -> Vec<VolumeMount
         path: mount.mount_path,
         read_only: mount.read_only,
         sub_path: mount.sub_path.and_then(given),
+        background_commits: mount.allow_background_commits,
     };
     mounts.into_iter().map(decode).collect()
 }

@@ -16,6 +16,8 @@ mod secrets;
 mod sidecars;
 mod streams;
 mod usage;
+mod volume_files;
+mod volumes;
 mod workspace;
 
 use crate::grpc::Rpcs;
@@ -36,6 +38,8 @@ pub(crate) fn all() -> Rpcs {
     sidecars::register(&mut rpcs);
     streams::register(&mut rpcs);
     usage::register(&mut rpcs);
+    volume_files::register(&mut rpcs);
+    volumes::register(&mut rpcs);
     workspace::register(&mut rpcs);
     crate::control::register(&mut rpcs);
     rpcs

@@ -1,0 +1,155 @@
+//! The files of a volume. Each call serves both versions: only their uploads differ.
+
+use futures::{Stream, TryStreamExt};
+use sandlot_core::volumes::{Content, EntryKind, Listed, NewFile};
+use sandlot_image::ContentHash;
+use sandlot_proto::client::*;
+
+use crate::grpc::Service::Client;
+use crate::grpc::{Answer, Call, Refusal, Rpcs};
+use crate::{blobs, volume_blocks};
+
+const DEFAULT_MODE: u32 = 0o644;
+
+/// The messages of version 2 have the same fields as those that are named here.
+pub(super) fn register(rpcs: &mut Rpcs) {
+    rpcs.streaming(Client, &["VolumeListFiles", "VolumeListFiles2"], list);
+    rpcs.once(Client, &["VolumeRemoveFile", "VolumeRemoveFile2"], remove);
+    rpcs.once(Client, &["VolumeCopyFiles", "VolumeCopyFiles2"], copy);
+    rpcs.once(Client, &["VolumePutFiles"], put_whole);
+    rpcs.once(Client, &["VolumePutFiles2"], put_blocks);
+    rpcs.unary(Client, &["VolumeGetFile2"], get);
+}
+
+fn entry(listed: Listed) -> FileEntry {
+    let kind = match listed.kind {
+        EntryKind::File => file_entry::FileType::File,
+        EntryKind::Directory => file_entry::FileType::Directory,
+        EntryKind::Symlink => file_entry::FileType::Symlink,
+        EntryKind::Fifo => file_entry::FileType::Fifo,
+    };
+    FileEntry {
+        path: listed.path,
+        r#type: kind.into(),
+        mtime: listed.mtime,
+        size: listed.size,
+    }
+}
+
+async fn list(
+    call: Call,
+    request: VolumeListFilesRequest,
+) -> Answer<impl Stream<Item = Answer<VolumeListFilesResponse>>> {
+    let volumes = &call.core().volumes;
+    let batches = volumes
+        .list_files(&request.volume_id, request.path, request.recursive)
+        .await?;
+    let mut left = request.max_entries.map_or(usize::MAX, |most| most as usize);
+    let encode = move |batch: Vec<Listed>| {
+        let reply = (left > 0).then(|| VolumeListFilesResponse {
+            entries: batch.into_iter().take(left).map(entry).collect(),
+        });
+        left -= reply.as_ref().map_or(0, |reply| reply.entries.len());
+        std::future::ready(Ok(reply))
+    };
+    Ok(batches.try_filter_map(encode).err_into())
+}
+
+async fn remove(call: Call, request: VolumeRemoveFileRequest) -> Answer<()> {
+    let volumes = &call.core().volumes;
+    Ok(volumes
+        .remove(&request.volume_id, request.path, request.recursive)
+        .await?)
+}
+
+async fn copy(call: Call, request: VolumeCopyFilesRequest) -> Answer<()> {
+    let (volumes, id) = (&call.core().volumes, &request.volume_id);
+    Ok(volumes
+        .copy(id, request.src_paths, request.dst_path, request.recursive)
+        .await?)
+}
+
+async fn put_whole(call: Call, request: VolumePutFilesRequest) -> Answer<()> {
+    let decode = |file: MountFile| {
+        Ok(NewFile {
+            content: Content::Whole(ContentHash::from_hex(&file.sha256_hex)?),
+            path: file.filename,
+            mode: file.mode.unwrap_or(DEFAULT_MODE),
+        })
+    };
+    let files = request
+        .files
+        .into_iter()
+        .map(decode)
+        .collect::<Answer<_>>()?;
+    let overwrite = !request.disallow_overwrite_existing_files;
+    let missing = call
+        .core()
+        .volumes
+        .put(&request.volume_id, files, overwrite)
+        .await?;
+    match missing.first() {
+        None => Ok(()),
+        Some((_, _, hash)) => Err(Refusal::not_found(format!(
+            "No uploaded file has the SHA-256 {hash}. Upload the batch again."
+        ))),
+    }
+}
+
+async fn put_blocks(
+    call: Call,
+    request: VolumePutFiles2Request,
+) -> Answer<VolumePutFiles2Response> {
+    let hash = |block: &volume_put_files2_request::Block| {
+        ContentHash::from_hex(&hex::encode(&block.contents_sha256))
+    };
+    let decode = |file: volume_put_files2_request::File| {
+        Ok(NewFile {
+            content: Content::Blocks {
+                size: file.size,
+                blocks: file.blocks.iter().map(hash).collect::<Result<_, _>>()?,
+            },
+            path: file.path,
+            mode: file.mode.unwrap_or(DEFAULT_MODE),
+        })
+    };
+    let files = request
+        .files
+        .into_iter()
+        .map(decode)
+        .collect::<Answer<_>>()?;
+    let overwrite = !request.disallow_overwrite_existing_files;
+    let missing = call
+        .core()
+        .volumes
+        .put(&request.volume_id, files, overwrite)
+        .await?;
+    let ask_for = |(file, block, hash)| volume_put_files2_response::MissingBlock {
+        file_index: file as u64,
+        block_index: block as u64,
+        put_url: blobs::upload_url(&call, &hash),
+    };
+    Ok(VolumePutFiles2Response {
+        missing_blocks: missing.into_iter().map(ask_for).collect(),
+    })
+}
+
+async fn get(call: Call, request: VolumeGetFile2Request) -> Answer<VolumeGetFile2Response> {
+    let (volumes, length) = (
+        &call.core().volumes,
+        Some(request.len).filter(|len| *len > 0),
+    );
+    let download = volumes
+        .download(&request.volume_id, request.path, request.start, length)
+        .await?;
+    let urls = download
+        .blocks
+        .iter()
+        .map(|block| volume_blocks::url(&call, block));
+    Ok(VolumeGetFile2Response {
+        get_urls: urls.collect(),
+        size: download.size,
+        start: download.start,
+        len: download.length,
+    })
+}

@@ -1,0 +1,33 @@
+"""Short ways to fill a volume and to see what it holds."""
+
+import io
+
+from support.daemon import unique
+
+
+def new_volume(version: int = 1, name: str | None = None):
+    import modal
+
+    return modal.Volume.from_name(
+        name or unique(), create_if_missing=True, version=version
+    ).hydrate()
+
+
+def upload(volume, files: dict[str, str | bytes], *, force: bool = False) -> None:
+    with volume.batch_upload(force=force) as batch:
+        for path, data in files.items():
+            batch.put_file(io.BytesIO(data.encode() if isinstance(data, str) else data), path)
+
+
+def read(volume, path: str) -> bytes:
+    return b"".join(volume.read_file(path))
+
+
+def paths(volume, path: str = "/") -> list[str]:
+    return [entry.path for entry in volume.listdir(path, recursive=True)]
+
+
+def texts(volume) -> dict[str, str]:
+    """Every regular file."""
+    files = [entry.path for entry in volume.iterdir("/") if entry.type.name == "FILE"]
+    return {path: read(volume, path).decode() for path in files}

@@ -8,13 +8,19 @@ WORKERS ?= 4
 TARGET := $(abspath $(or $(CARGO_TARGET_DIR),target))
 VENV := .build/venv/bin
 export SANDLOT_BIN := $(TARGET)/debug/sandlot
-PYTEST_FLAGS := -q -n $(WORKERS) --dist loadfile
+# One folder for the embedded agent, which each set of features would otherwise build anew.
+export SANDLOT_AGENT_TARGET_DIR ?= $(TARGET)/embedded
+PYTEST_FLAGS := -q -n $(WORKERS) --dist loadfile --durations 5
 
 .PHONY: help release install demo test test-full bench soak lint format
+.PHONY: setup build style
 .NOTPARALLEL:
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "%-10s %s\n", $$1, $$2 }' Makefile
+
+setup: ## Install all that the tests need, ahead of time
+	@scripts/setup build test-full
 
 release: ## Build target/release/sandlot
 	@scripts/setup build
@@ -28,9 +34,12 @@ demo: ## Show the main job, and four ways for a sandbox to fail
 	@cargo build --locked
 	@$(VENV)/python examples/demo.py $(SANDLOT_BIN) run --home .build/home --fresh
 
+build: ## Build the debug binary and the unit tests
+	cargo build --locked --workspace --all-targets
+
 test: ## Unit tests, and the quick end-to-end tests on the newest SDK
 	@scripts/setup build test
-	cargo build --locked --workspace --all-targets
+	@$(MAKE) --no-print-directory build
 	cargo test --locked --workspace --quiet
 	$(VENV)/pytest $(PYTEST_FLAGS) -m "not slow"
 
@@ -51,13 +60,15 @@ soak: release ## Kill the daemon 200 times, and run 10,000 sandboxes through one
 	SANDLOT_BIN=$(TARGET)/release/sandlot SOAK_KILLS=200 SOAK_CYCLES=10000 \
 		$(VENV)/pytest -q tests/soak
 
-lint: ## rustfmt, ruff, mypy and clippy
+lint: style ## All of `style`, and clippy
+	cargo clippy --locked --workspace --all-targets -- --deny warnings
+
+style: ## rustfmt, ruff and mypy
 	@scripts/setup build python
 	cargo fmt --all --check
 	$(VENV)/ruff format --check
 	$(VENV)/ruff check
 	$(VENV)/mypy
-	cargo clippy --locked --workspace --all-targets -- --deny warnings
 
 format: ## Format all code
 	@scripts/setup python

@@ -2,6 +2,8 @@
 
 export OLD_SDKS := 1.6.1 1.4.3 1.3.2
 PREFIX ?= $(HOME)/.local
+DIST ?= dist
+PROFILE ?= release
 # Tests mostly wait, so this suits two cores too.
 WORKERS ?= 4
 
@@ -12,7 +14,7 @@ export SANDLOT_BIN := $(TARGET)/debug/sandlot
 export SANDLOT_AGENT_TARGET_DIR ?= $(TARGET)/embedded
 PYTEST_FLAGS := -q -n $(WORKERS) --dist loadfile --durations 5
 
-.PHONY: help release install demo test test-full bench soak lint format
+.PHONY: help release install wheel demo test test-full bench soak lint format
 .PHONY: setup build style
 .NOTPARALLEL:
 
@@ -28,6 +30,11 @@ release: ## Build target/release/sandlot
 
 install: release ## Put the binary in PREFIX/bin, by default ~/.local/bin
 	install -D $(TARGET)/release/sandlot $(DESTDIR)$(PREFIX)/bin/sandlot
+
+wheel: ## Put a wheel with the binary and the pytest plugin in DIST, by default dist
+	@scripts/setup build wheel
+	scripts/notices >NOTICE-THIRD-PARTY
+	.build/maturin/bin/maturin build --locked --profile $(PROFILE) --out "$(DIST)"
 
 demo: ## Show the main job, and four ways for a sandbox to fail
 	@scripts/setup build demo
@@ -45,11 +52,12 @@ test: ## Unit tests, and the quick end-to-end tests on the newest SDK
 
 test-full: test ## Also the slow tests, and tests/sdk on the V1 backend and on each older SDK
 	@scripts/setup test-full
-	$(VENV)/pytest $(PYTEST_FLAGS) -m slow
+	$(VENV)/pytest $(PYTEST_FLAGS) -m slow --ignore tests/install
 	MODAL_SANDBOX_V2=0 $(VENV)/pytest $(PYTEST_FLAGS) tests/sdk
 	for version in $(OLD_SDKS); do \
 		.build/modal-$$version/bin/pytest $(PYTEST_FLAGS) tests/sdk || exit; \
 	done
+	$(VENV)/pytest -q tests/install
 
 bench: release ## Measure sandlot beside bubblewrap, crun, podman and slirp4netns; needs root
 	@scripts/setup bench

@@ -1,0 +1,147 @@
+"""The pytest plugin. Without `--sandlot` or its ini setting it only adds those, and the fixture."""
+
+import os
+import shlex
+import sys
+from collections.abc import Generator, Iterator
+from typing import Any
+
+import pytest
+
+from sandlot.daemon import Daemon, SandlotError
+from sandlot.fixture import Sandlot
+from sandlot.tenure import Tenure
+
+_SESSION = "sandlot-session"
+_MOST_EXPLAINED = 10
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    meaning = "point every Modal call at a private, fresh sandlot daemon"
+    options = "options of `sandlot run` for that daemon"
+    group = parser.getgroup("sandlot")
+    group.addoption("--sandlot", action="store_true", help=meaning)
+    group.addoption("--sandlot-options", default="", metavar="'OPTIONS'", help=options)
+    parser.addini("sandlot", meaning, type="bool", default=False)
+    parser.addini("sandlot_options", options, type="args")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
+    """Before any conftest, because HTTP libraries read their roots of trust when imported."""
+    _start(early_config, early_config.known_args_namespace)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_configure(config: pytest.Config) -> None:
+    """For a plugin that was loaded late, by a conftest's `pytest_plugins`."""
+    _start(config, config.option)
+
+
+def _start(config: pytest.Config, flags: Any) -> None:
+    if config.pluginmanager.has_plugin(_SESSION):
+        return
+    try:
+        if not (flags.sandlot or config.getini("sandlot")):
+            return
+        daemon = Daemon([*config.getini("sandlot_options"), *shlex.split(flags.sandlot_options)])
+    except (SandlotError, ValueError) as error:
+        raise pytest.UsageError(f"sandlot: {error}") from None
+    session = _Session(daemon)
+    config.add_cleanup(session.close)
+    config.pluginmanager.register(session, _SESSION)
+
+
+@pytest.fixture
+def sandlot(request: pytest.FixtureRequest) -> Iterator[Sandlot]:
+    """Adds fault rules, advances the clock, kills sandboxes and reads their records."""
+    session = request.config.pluginmanager.get_plugin(_SESSION)
+    if not isinstance(session, _Session) or not session.tenure:
+        advice = "run pytest with --sandlot, or put `sandlot = true` in its configuration"
+        pytest.fail(f"The sandlot fixture needs a daemon: {advice}.", pytrace=False)
+    fixture = Sandlot(session.daemon, session.tenure)
+    yield fixture
+    # Early, so that the teardown of wider fixtures does not meet this test's faults.
+    fixture.clear_faults()
+
+
+class _Session:
+    """The hooks of a run that has a daemon. Under xdist, each process has its own."""
+
+    def __init__(self, daemon: Daemon) -> None:
+        self.daemon = daemon
+        self.tenure: Tenure | None = None
+        self._survivors: set[str] = set()
+        self._patch = pytest.MonkeyPatch()
+        for name in os.environ.keys() - daemon.env.keys():
+            self._patch.delenv(name)
+        self._changed = {
+            name: value for name, value in daemon.env.items() if os.environ.get(name) != value
+        }
+        for name, value in self._changed.items():
+            self._patch.setenv(name, value)
+        _forget_client()
+
+    def close(self) -> None:
+        if complaint := self.daemon.stop():
+            print(f"sandlot: the daemon failed: {complaint}", file=sys.stderr)
+        self._patch.undo()
+        _forget_client()
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_collection_finish(self) -> None:
+        """A conftest or a test module may have loaded the real credentials from a `.env` file."""
+        for name, value in self._changed.items():
+            if name.startswith("MODAL_") and os.environ.get(name) != value:
+                os.environ[name] = value
+                _forget_client()
+
+    def pytest_report_header(self) -> str:
+        return f"sandlot: Modal calls go to {self.daemon.env['MODAL_SERVER_URL']}"
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_runtest_setup(self) -> Generator[None, None, None]:
+        self.tenure = Tenure(self.daemon, self._survivors)
+        return (yield)
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_fixture_setup(
+        self, fixturedef: "pytest.FixtureDef[Any]"
+    ) -> Generator[None, object, object]:
+        if fixturedef.scope == "function" or not self.tenure:
+            return (yield)
+        with self.tenure.shared():
+            return (yield)
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_teardown(self) -> Generator[None, None, None]:
+        try:
+            return (yield)
+        finally:
+            if self.tenure:
+                self._survivors = self.tenure.end_leftovers()
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_makereport(self) -> Generator[None, pytest.TestReport, pytest.TestReport]:
+        report = yield
+        if report.failed and self.tenure:
+            try:
+                report.sections.extend(self._explanations(self.tenure))
+            except SandlotError as error:
+                report.sections.append(("sandlot explain", str(error)))
+            if logged := self.daemon.log(self.tenure.log_start):
+                report.sections.append(("sandlot daemon", logged))
+        return report
+
+    def _explanations(self, tenure: Tenure) -> Iterator[tuple[str, str]]:
+        involved = tenure.involved()
+        if len(involved) > _MOST_EXPLAINED:
+            yield "sandlot explain", f"The last {_MOST_EXPLAINED} of {len(involved)} sandboxes:"
+        for sandbox_id in involved[-_MOST_EXPLAINED:]:
+            yield f"sandlot explain {sandbox_id}", self.daemon.command("explain", sandbox_id)
+
+
+def _forget_client() -> None:
+    """The SDK reads its variables when it makes its one shared client, and then keeps that."""
+    if module := sys.modules.get("modal.client"):
+        module._Client._client_from_env = None

@@ -66,6 +66,7 @@ def test_the_job_runs_after_cargo_install(host):
     install = ["cargo", "install", "--locked", "--git", REPO.as_uri(), "sandlot"]
     options = {"env": users_env(host), "cwd": host.folder}
     target = options["env"].get("CARGO_TARGET_DIR", BINARY.parents[1])
+    options["env"]["SANDLOT_AGENT_TARGET_DIR"] = f"{target}/embedded"
     run([*install, "--debug", "--target-dir", target, "--root", "."], timeout=1500, **options)
     host.write("test_job.py", JOB)
     job = run(["bin/sandlot", "run", "--", sys.executable, "-m", "pytest"], **options)

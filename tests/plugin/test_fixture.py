@@ -99,6 +99,18 @@ def test_a_failure_explains_the_sandboxes_of_that_test(suite):
     result.stdout.no_fnmatch_line("*of-another-test*")
 
 
+def test_only_the_last_ten_sandboxes_are_explained(suite):
+    source = """
+        def test_fails():
+            for number in range(11):
+                create("true", name=f"box-{number}-")
+            assert False
+    """
+    result = suite(source, "--sandlot", "--tb=short")
+    result.stdout.fnmatch_lines(["The last 10 of 11 sandboxes:", "*box-1-*", "*box-10-*"])
+    result.stdout.no_fnmatch_line("*box-0-*")
+
+
 def test_the_example_in_the_docs_passes(suite):
     example = re.search(r"```python\n(.*?)```", (REPO / "docs/ci.md").read_text(), re.S)[1]
     suite(example.replace("debian:bookworm", BUSYBOX), "--sandlot").assert_outcomes(passed=2)

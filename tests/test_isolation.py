@@ -137,7 +137,8 @@ def test_dev_holds_only_harmless_devices_and_they_work(box):
 def test_root_inside_is_not_root_outside(identity_daemon, box):
     name = unique()
     sh(box, f"touch /{name}")
-    script = f"find {identity_daemon.home} -name {name} -exec stat -c %u {{}} +"
+    # An ordinary user cannot enter every folder of a home.
+    script = f"find {identity_daemon.home} -name {name} -exec stat -c %u {{}} + || true"
     owner = int(on_host(identity_daemon, script))
     daemons_user = int(on_host(identity_daemon, f"stat -c %u {identity_daemon.home}"))
 

@@ -111,7 +111,7 @@ class Mocks:
         context = ssl.create_default_context(cafile=self.certificate)
         with (
             dial(sandbox, address, 443) as plain,
-            contextlib.suppress(ssl.SSLEOFError, ConnectionError),
+            contextlib.suppress(ssl.SSLEOFError, ssl.SSLZeroReturnError, ConnectionError),
             context.wrap_socket(plain, server_hostname=name) as secure,
         ):
             secure.sendall(b"GET / HTTP/1.0\r\n\r\n")

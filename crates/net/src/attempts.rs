@@ -6,6 +6,8 @@ use std::time::SystemTime;
 
 use serde::{Deserialize, Serialize};
 
+use crate::policy::ranges::{HOST_ALIAS, HOST_ALIAS_NAME};
+
 /// Entries per verdict, so that allowed traffic never crowds a denial out.
 const MAX_ENTRIES: usize = 500;
 const MAX_REMEMBERED_NAMES: usize = 128;
@@ -60,7 +62,9 @@ impl Attempts {
             .names
             .iter()
             .find(|(known, _)| known == target.ip())
-            .map(|(_, name)| name.clone());
+            .map(|(_, name)| name.clone())
+            // /etc/hosts answers for this one, so no look-up is seen.
+            .or_else(|| (*target.ip() == HOST_ALIAS).then(|| HOST_ALIAS_NAME.to_owned()));
         let host = target.ip().to_string();
         self.add(
             Key {

@@ -7,6 +7,7 @@ use crate::sandbox::{Ending, Reason};
 
 /// Less throttling than this is not worth a change.
 const NOTABLE_THROTTLING: f64 = 0.5;
+const LONGEST_LIFETIME: f64 = 86_400.0;
 
 /// Sentences, the most important first.
 pub fn advice(record: &Record) -> Vec<String> {
@@ -68,6 +69,9 @@ fn for_ending(record: &Record, ending: &Ending) -> Option<String> {
         Reason::MemoryLimit => return Some(more_memory(&definition.resources, limit?)),
         Reason::MemoryContention | Reason::MemoryThrashing => {
             "Run fewer sandboxes at once, or limit each with memory=(request, limit)."
+        }
+        Reason::Timeout if definition.timeout >= Some(LONGEST_LIFETIME) => {
+            "Modal allows no longer lifetime: go on in a new sandbox, from snapshot_filesystem()."
         }
         Reason::Timeout => {
             return Some(format!(

@@ -69,8 +69,16 @@ pub fn lines(output: &str) -> Vec<String> {
 }
 
 pub fn command(process: &ProcessRecord) -> String {
-    let words = process.argv.iter().map(String::as_str);
-    let line = shlex::try_join(words).unwrap_or_else(|_| process.argv.join(" "));
+    // shlex alone would quote every `--option=value`.
+    let is_plain = |it: char| it.is_alphanumeric() || "%+,-./:=@_".contains(it);
+    let words = process
+        .argv
+        .iter()
+        .map(|word| match shlex::try_quote(word) {
+            Ok(quoted) if word.is_empty() || !word.chars().all(is_plain) => quoted,
+            _ => word.into(),
+        });
+    let line = words.collect::<Vec<_>>().join(" ");
     match &process.container {
         Some(sidecar) => format!("[{sidecar}] {line}"),
         None => line,

@@ -12,6 +12,7 @@ use sha2::{Digest, Sha256};
 
 use self::rule::Rule;
 pub use self::rule::{Code, Imposed, MAX_FILE_BYTES, Operation};
+use crate::account::words;
 use crate::record::Labels;
 use crate::sandbox::Reason;
 use crate::{Error, Result};
@@ -240,8 +241,8 @@ fn notes(plan: &Plan) -> Vec<String> {
     } = plan.limits;
     let delay = Some(plan.delay_start).filter(|delay| !delay.is_zero());
     let notes = [
-        memory.map(|bytes| format!("memory limited to {}", bytesize::ByteSize(bytes))),
-        cpu.map(|cores| format!("CPU limited to {cores} cores")),
+        memory.map(|bytes| format!("memory limited to {}", words::size(bytes))),
+        cpu.map(|cores| format!("CPU limited to {}", words::cores(cores))),
         timeout.map(|time| format!("lifetime limited to {}", humantime::format_duration(time))),
         delay.map(|time| format!("start delayed by {}", humantime::format_duration(time))),
     ];

@@ -102,6 +102,7 @@ def test_a_crashed_daemon_is_given_as_the_cause(host):
     crashing.kill()
     assert "its daemon died" in watching.explain(sb)["cause"]
     assert listed(watching.cli) == []
+    host.serve()  # A new daemon clears up after a dead one.
 
 
 def test_a_home_that_was_never_used_is_not_made(new_host):

@@ -42,8 +42,9 @@ def _ending(row: str) -> Ending:
 
 
 def _recipe(text: str) -> Recipe:
-    faults = re.search(r"^`--faults (.*)`$", text, re.M)
-    options = ["--faults", str(REPO / faults[1])] if faults else []
+    named = re.search(r"^`(--.*)`$", text, re.M)
+    words = named[1].split() if named else []
+    options = [str(REPO / word) if word.startswith("examples/") else word for word in words]
     return Recipe(text.partition("\n")[0], options, _blocks(text))
 
 

@@ -69,6 +69,8 @@ def test_a_renamed_volume_keeps_its_files(volume):
 @covers("Volume.objects.delete", evidence="sdk unknown")
 def test_a_deleted_volume_frees_its_name_and_a_running_sandbox_keeps_its_view(daemon, volume):
     upload(volume, {"file": "text"})
+    # Older SDKs look the name up at each use, and with `create_if_missing` would make it again.
+    volume = modal.Volume.from_name(volume.name)
     sb = daemon.create(volumes={"/v": volume})
     modal.Volume.objects.delete(volume.name)
     with pytest.raises(NotFoundError):

@@ -30,6 +30,8 @@ const MAX_STREAMS: u32 = 20_000;
 const STREAM_WINDOW: u32 = 2 << 20;
 /// Far above a stream's, so that a command which reads no input stalls only its own.
 const CONNECTION_WINDOW: u32 = 256 << 20;
+/// The SDK uploads a volume's blocks on 128 connections at once, and each fills its buffer.
+const HTTP1_BUFFER: usize = 64 << 10;
 
 type Failure = Box<dyn Error + Send + Sync>;
 
@@ -93,7 +95,10 @@ async fn connection(
         }
     });
     let mut builder = auto::Builder::new(TokioExecutor::new());
-    builder.http1().timer(TokioTimer::new());
+    builder
+        .http1()
+        .timer(TokioTimer::new())
+        .max_buf_size(HTTP1_BUFFER);
     builder
         .http2()
         .max_concurrent_streams(MAX_STREAMS)

@@ -201,7 +201,7 @@ impl Images {
         mut state: S,
         inspect: fn(&mut S, &[u8]),
     ) -> Result<(Staged, S)> {
-        let (sender, mut chunks) = tokio::sync::mpsc::channel::<Bytes>(8);
+        let (sender, mut chunks) = tokio::sync::mpsc::channel::<Bytes>(2);
         let write = self.blocking(move |store| {
             let mut staging = store.staging()?;
             while let Some(chunk) = chunks.blocking_recv() {

@@ -133,6 +133,9 @@ impl LayerWriter {
                 _ => Err(Failure::invalid("the root of a layer must be a directory")),
             };
         };
+        if matches!(kind, Kind::Whiteout) && self.has_replaced(parent).at("delete", &path)? {
+            return Ok(());
+        }
         let parent = self.parent(parent)?;
         let path = parent.resolved.join(name);
         path::check_length(&path)?;
@@ -177,6 +180,21 @@ impl LayerWriter {
             meta.apply(directory.as_fd()).at("write", path)?;
         }
         Ok(self.usage)
+    }
+
+    /// Whether this layer has put a file or link in the place of the directory or of one above it.
+    /// Some tools then list the deletion of all that was inside, which must not follow the link.
+    fn has_replaced(&self, directory: &Path) -> io::Result<bool> {
+        let mut current = self.root.clone();
+        for name in directory {
+            match stack::stat_if_present(&current, name)? {
+                Some(stat) if stack::file_type(&stat) == FileType::Directory => {
+                    current = Rc::new(stack::open_directory(&current, name)?);
+                }
+                other => return Ok(other.is_some()),
+            }
+        }
+        Ok(false)
     }
 
     /// Resolves a directory's path and brings the directory into the new layer.

@@ -128,6 +128,18 @@ fn whiteouts_hide_only_lower_layers() {
 }
 
 #[test]
+fn deletions_inside_a_replaced_directory_touch_nothing_else() {
+    let layers = Layers::of(&[
+        &["file/x=1", "link/x=1", "other/x=1"],
+        &["file=2", "file/.wh.x", "link->other", "link/.wh.x"],
+    ]);
+    assert_eq!(
+        layers.view(),
+        ["file=2", "link->other", "other/", "other/x=1"]
+    );
+}
+
+#[test]
 fn an_opaque_root_hides_everything_below() {
     let layers = Layers::of(&[&["a/x=1", "b=1"], &["a/y=2", ".wh..wh..opq"]]);
     assert_eq!(layers.view(), ["a/", "a/y=2"]);

@@ -135,6 +135,12 @@ impl Dockerfile {
 
 fn instruction(text: String, lines: &mut lines::Lines) -> Result<Instruction> {
     let (word, mut rest) = first_word(&text);
+    if text.contains('\0') {
+        return Err(Error("it holds a NUL; save the file as UTF-8 text".into()));
+    }
+    if word.contains('\u{a0}') {
+        return Err(Error("it has no-break spaces; use plain ones".into()));
+    }
     let keyword = Keyword::parse(word).ok_or_else(|| {
         Error(format!(
             "{:?} is not an instruction; a command of several lines needs a backslash at the \

@@ -73,7 +73,8 @@ impl<'a> Lines<'a> {
             loop {
                 let Some((_, line)) = self.lines.next() else {
                     return Err(Error(format!(
-                        "the heredoc {0:?} has no line {0:?} to end it",
+                        "the heredoc {0:?} has no line {0:?} to end it; that line must hold \
+                         nothing else, not even a space",
                         crate::shorten(&heredoc.name)
                     )));
                 };

@@ -69,6 +69,8 @@ fn errors_name_the_line_and_the_cause() {
         ("FROM x\nRUN <<E\na", "no line \"E\" to end it"),
         ("FROM x\nCOPY --form=a b c", "no option \"--form=a\""),
         ("FROM x\nWORKDIR", "needs an argument"),
+        ("FROM a AS b\0", "holds a NUL"),
+        ("FROM\u{a0}a", "no-break spaces"),
         (&"#".repeat(MAX_BYTES + 1), "limit of 4 MiB"),
     ] {
         let error = parse(text).unwrap_err().to_string();

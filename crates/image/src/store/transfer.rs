@@ -166,16 +166,17 @@ impl Store {
         let layers = index.images.iter().flat_map(|image| &image.layers);
         let mut wanted: HashSet<_> = layers.flat_map(|l| &l.archive).map(|a| &a.hash).collect();
         let mut held = Vec::new();
+        let damaged =
+            |cause: String| Error::Invalid(format!("it is cut short or damaged: {cause}"));
         for member in members {
-            let staged = self.stage(member.cannot("read it")?)?;
+            let member = member.map_err(|e| damaged(e.to_string().escape_debug().to_string()))?;
+            let staged = self.stage(member)?;
             if wanted.remove(&staged.hash) {
                 held.push(self.add_archive(&staged)?);
             }
         }
         if let Some(hash) = wanted.iter().next() {
-            return Err(Error::Invalid(format!(
-                "it is cut short or damaged: the layer {hash} is missing"
-            )));
+            return Err(damaged(format!("the layer {hash} is missing")));
         }
         self.index.put(&index.images, &index.names)?;
         Ok(index.images.len())

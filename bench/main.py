@@ -10,6 +10,7 @@ from contextlib import ExitStack
 from pathlib import Path
 
 import enclosure
+import images
 import network
 import scale
 import speed
@@ -25,6 +26,8 @@ ROWS: dict[str, Row] = {
     "network": network.throughput,
     "idle": scale.idle,
     "history": scale.history,
+    "image-size": images.size,
+    "pull": images.pull,
 }
 
 

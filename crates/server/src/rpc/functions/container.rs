@@ -1,0 +1,111 @@
+//! What the SDK's entrypoint asks from inside a function's container.
+
+use std::time::Duration;
+
+use bytes::Bytes;
+use prost::Message;
+use sandlot_core::functions::{Container, Outcome};
+use sandlot_core::ids;
+use sandlot_proto::client::function_input::ArgsOneof;
+use sandlot_proto::client::generic_result::GenericStatus;
+use sandlot_proto::client::*;
+use tonic::Status;
+
+use crate::grpc::Service::Client;
+use crate::grpc::{Answer, Call, Refusal, Rpcs};
+
+/// Heartbeats come every 15 s, and only their replies can cancel an input.
+const HEARTBEAT_HOLD: Duration = Duration::from_secs(14);
+/// The SDK sends a value over 2 MiB as a blob, but an exception's text and traceback as they are.
+const MAX_ANSWER_BYTES: usize = 16 << 20;
+
+pub(super) fn register(rpcs: &mut Rpcs) {
+    rpcs.unary(Client, &["ContainerHello"], hello);
+    rpcs.unary(Client, &["ContainerHeartbeat"], heartbeat);
+    rpcs.unary(Client, &["FunctionGetInputs"], get_inputs);
+    rpcs.unary(Client, &["FunctionPutOutputs"], put_outputs);
+    rpcs.unary(Client, &["TaskResult"], task_result);
+}
+
+fn container(call: &Call) -> Answer<&Container> {
+    let refusal = || Status::permission_denied(format!("Only a function's container can call {}.", call.method()));
+    Ok(call.container().ok_or_else(refusal)?)
+}
+
+async fn hello(call: Call, (): ()) -> Answer<()> {
+    container(&call).map(drop)
+}
+
+async fn heartbeat(call: Call, _: ContainerHeartbeatRequest) -> Answer<ContainerHeartbeatResponse> {
+    let cancelled = tokio::time::timeout(HEARTBEAT_HOLD, container(&call)?.cancelled_input()).await;
+    let event = |id| CancelInputEvent { input_ids: vec![id], ..Default::default() };
+    Ok(ContainerHeartbeatResponse { cancel_input_event: cancelled.ok().flatten().map(event) })
+}
+
+/// Whatever function the request names, a container gets the inputs of its own.
+async fn get_inputs(call: Call, _: FunctionGetInputsRequest) -> Answer<FunctionGetInputsResponse> {
+    let item = match container(&call)?.next_input().await {
+        Some(input) => FunctionGetInputsItem {
+            input_id: input.id,
+            input: Some(FunctionInput::decode(input.payload)?),
+            function_call_id: input.call.id.clone(),
+            function_call_invocation_type: input.call.invocation,
+            retry_count: input.failures,
+            ..Default::default()
+        },
+        None => FunctionGetInputsItem { kill_switch: true, ..Default::default() },
+    };
+    Ok(FunctionGetInputsResponse { inputs: vec![item], ..Default::default() })
+}
+
+async fn put_outputs(call: Call, request: FunctionPutOutputsRequest) -> Answer<()> {
+    let container = container(&call)?;
+    for output in request.outputs {
+        let item = FunctionGetOutputsItem {
+            result: output.result,
+            data_format: output.data_format,
+            input_started_at: output.input_started_at,
+            output_created_at: output.output_created_at,
+            ..Default::default()
+        };
+        container.answer(&output.input_id, outcome(container, item));
+    }
+    Ok(())
+}
+
+async fn task_result(call: Call, request: TaskResultRequest) -> Answer<()> {
+    let container = container(&call)?;
+    let item = FunctionGetOutputsItem { result: request.result, ..Default::default() };
+    container.import_failed(outcome(container, item));
+    Ok(())
+}
+
+fn outcome(container: &Container, item: FunctionGetOutputsItem) -> Outcome {
+    if item.encoded_len() > MAX_ANSWER_BYTES {
+        return Outcome::Crashed(format!(
+            "Function {} answered with over 16 MiB outside a blob, as an exception with a very long text does.",
+            container.function.name
+        ));
+    }
+    let status = item.result.as_ref().map(GenericResult::status);
+    let item = FunctionGetOutputsItem { task_id: ids::task_of(&container.sandbox_id), ..item };
+    let answer = Bytes::from(item.encode_to_vec());
+    match status {
+        Some(GenericStatus::Failure) => Outcome::Raised(answer),
+        _ => Outcome::Returned(answer),
+    }
+}
+
+/// A restricted container may download the input that it holds, and nothing else.
+pub(crate) fn check_blob_access(call: &Call, blob_id: &str) -> Answer<()> {
+    let Some(container) = call.container().filter(|container| container.function.is_restricted) else {
+        return Ok(());
+    };
+    let input = container.input().map(|input| FunctionInput::decode(input.payload)).transpose()?;
+    match input.and_then(|input| input.args_oneof) {
+        Some(ArgsOneof::ArgsBlobId(own)) if own == blob_id => Ok(()),
+        _ => Err(Refusal::from(Status::unauthenticated(
+            "A function with restrict_modal_access=True can download only its own input.",
+        ))),
+    }
+}

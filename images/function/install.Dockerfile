@@ -4,4 +4,4 @@ FROM function
 COPY --from=dependencies / /
 COPY --from=sdk / /
 # An import that fails here fails in the container too, where the caller is told why.
-RUN --network=none ["python", "-I", "-c", "import contextlib, sys\nsys.path = ['/pkg', *sys.path, '/__modal/deps']\nwith contextlib.suppress(Exception): import runpy, sitecustomize, modal._container_entrypoint, modal.sandbox, aiohttp"]
+RUN --network=none ["python", "-c", "import contextlib, sys\nsys.dont_write_bytecode = False\nsys.path = ['/pkg', *sys.path, '/__modal/deps']\nwith contextlib.suppress(Exception): import runpy, modal._container_entrypoint, modal.sandbox, aiohttp"]

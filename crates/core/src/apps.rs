@@ -114,8 +114,7 @@ impl Apps {
         }
     }
 
-    /// Sets the app's functions. With a name, it becomes a deployed app, which outlives the daemon.
-    pub async fn publish(
+    pub(crate) async fn publish(
         &self,
         id: &str,
         deployment: Option<String>,
@@ -198,7 +197,7 @@ impl Core {
         Ok(app)
     }
 
-    pub async fn client_left(&self, app_id: &str) -> Result<()> {
+    pub async fn client_left(self: &Arc<Self>, app_id: &str) -> Result<()> {
         if self.apps.catalog.get(app_id).await?.body.state == AppState::Ephemeral {
             self.stop_app(app_id).await?;
         }
@@ -206,7 +205,8 @@ impl Core {
     }
 
     /// Its sandboxes may still be terminating when this returns.
-    pub async fn stop_app(&self, id: &str) -> Result<()> {
+    pub async fn stop_app(self: &Arc<Self>, id: &str) -> Result<()> {
+        let app = self.apps.catalog.get(id).await?;
         self.apps.mark_stopped(id).await?;
         self.apps.heartbeats.lock().remove(id);
         for sandbox in self
@@ -218,7 +218,7 @@ impl Core {
             sandbox.end(Ending::new(Reason::AppStopped));
         }
         self.logs.wake();
-        Ok(())
+        self.stop_functions(&app).await
     }
 
     /// Stops the nameless apps of this daemon, at its exit.

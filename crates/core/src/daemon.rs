@@ -13,6 +13,7 @@ use tokio_util::task::TaskTracker;
 use crate::apps::Apps;
 use crate::clock::Clock;
 use crate::faults::{self, Faults};
+use crate::functions::Functions;
 use crate::home::DaemonDir;
 use crate::logs::Logs;
 use crate::process::SpoolSpace;
@@ -36,6 +37,7 @@ pub struct Core {
     pub apps: Apps,
     pub secrets: Secrets,
     pub volumes: Volumes,
+    pub functions: Functions,
     pub sandboxes: Sandboxes,
     pub records: Records,
     pub logs: Logs,
@@ -122,6 +124,7 @@ impl Core {
         };
         Ok(Self {
             apps: Apps::new(store.clone(), &dir.id),
+            functions: Functions::new(store.clone()),
             secrets: Secrets::new(store.clone()),
             volumes,
             records: Records(store),

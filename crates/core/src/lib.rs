@@ -8,6 +8,7 @@ mod config;
 mod daemon;
 mod error;
 pub mod faults;
+pub mod functions;
 pub mod home;
 pub mod ids;
 pub mod logs;

@@ -53,6 +53,11 @@ impl Images {
         .await
     }
 
+    pub async fn mount_files(&self, id: &str) -> Result<Vec<MountFile>> {
+        let id = id.to_owned();
+        self.blocking(move |store| store.mount(&id)).await
+    }
+
     /// The mounts as one layer for `base`, whose directories keep their modes and links. Of two
     /// files with one path, the later wins.
     pub async fn mount_layers(&self, base: &Image, mount_ids: &[String]) -> Result<Layers> {

@@ -55,6 +55,8 @@ impl Daemon {
             ("MODAL_STREAMS_URL", url.clone()),
             ("MODAL_TOKEN_ID", tokens.id.clone()),
             ("MODAL_TOKEN_SECRET", tokens.secret.clone()),
+            // The SDK then uploads itself for its functions, and sandlot need not fetch it.
+            ("MODAL_SYNC_ENTRYPOINT", "1".to_owned()),
             ("SANDLOT_HOME", core.config.home.display().to_string()),
             (
                 "SANDLOT_GATEWAY_URL",
@@ -73,6 +75,8 @@ impl Daemon {
             rpcs: rpc::all(),
             closed: CancellationToken::new(),
         });
+        let launcher = rpc::functions::Launcher(Arc::downgrade(&server));
+        server.core.functions.set_api(Arc::new(launcher));
         tokio::spawn(transport::serve(
             listener,
             server.clone(),

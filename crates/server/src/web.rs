@@ -12,11 +12,11 @@ use crate::grpc::Caller;
 
 /// A function's container gets none of those that are the owner's alone.
 pub(crate) fn routes(server: Arc<Server>, caller: &Caller) -> Router {
-    let mut routes = crate::blobs::routes()
-        .merge(crate::volume_blocks::routes())
-        .merge(crate::gateway::routes(&server));
+    let mut routes = crate::blobs::routes().merge(crate::volume_blocks::routes());
     if matches!(caller, Caller::Owner) {
-        routes = routes.merge(crate::dashboard::routes(&server));
+        routes = routes
+            .merge(crate::gateway::routes(&server))
+            .merge(crate::dashboard::routes(&server));
     }
     routes
         .fallback(no_route)

@@ -58,8 +58,17 @@ impl Container {
 
     /// Waits until it holds an input that was cancelled, and gives its id.
     pub async fn cancelled_input(&self) -> Option<String> {
-        self.until(|worker| Some(worker.job().filter(|job| job.is_cancelled)?.input.id.clone()))
-            .await
+        self.until(|worker| {
+            Some(
+                worker
+                    .job()
+                    .filter(|job| job.is_cancelled)?
+                    .input
+                    .id
+                    .clone(),
+            )
+        })
+        .await
     }
 
     pub fn answer(&self, input_id: &str, outcome: Outcome) {
@@ -81,7 +90,9 @@ impl Container {
     }
 
     fn tell<T>(&self, event: impl FnOnce(&mut Schedule, &str, Moment) -> T) -> T {
-        self.pool.change(&self.core, |schedule, now| event(schedule, &self.sandbox_id, now))
+        self.pool.change(&self.core, |schedule, now| {
+            event(schedule, &self.sandbox_id, now)
+        })
     }
 
     /// `None` once the container is gone.
@@ -119,33 +130,51 @@ impl Container {
     async fn launch(&self) -> Result<Arc<Sandbox>> {
         let (core, function) = (&self.core, &self.function);
         let api = core.functions.api()?;
-        let (mut spec, arguments) = api.describe(function, &ids::task_of(&self.sandbox_id)).await?;
+        let (mut spec, arguments) = api
+            .describe(function, &ids::task_of(&self.sandbox_id))
+            .await?;
         let image = core.images.get(&function.image_id).await?;
         let mut variables = Values::from_iter(image.config.env.clone());
         variables.extend(core.network.env(&spec.egress));
-        variables.extend(core.secrets.resolve(spec.container.variables.clone()).await?.values);
+        variables.extend(
+            core.secrets
+                .resolve(spec.container.variables.clone())
+                .await?
+                .values,
+        );
         let environment = core.apps.running(&function.app_id).await?.environment;
 
         let container = &mut spec.container;
-        container.mount_ids.retain(|id| *id != function.sdk_mount_id);
-        container.command = ["python", "-u", "-m", "modal._container_entrypoint"].map(String::from).into();
+        container
+            .mount_ids
+            .retain(|id| *id != function.sdk_mount_id);
+        container.command = ["python", "-u", "-m", "modal._container_entrypoint"]
+            .map(String::from)
+            .into();
         container.workdir = Some(image.config.workdir.clone().unwrap_or("/root".into()));
         container.files.push((ARGUMENTS_PATH.into(), arguments));
         sdk::add_to(container, &image, sdk::prepare(core, function).await?);
-        spec.labels.tags.insert("function".into(), function.name.clone());
+        spec.labels
+            .tags
+            .insert("function".into(), function.name.clone());
 
         let (this, server) = (self.clone(), api.clone());
         let before_start = move |link: Arc<Link>| async move {
             let listener = link.listen_inside().await?;
-            let address = listener.local_addr().map_err(Error::during("listening inside the container"))?;
+            let address = listener
+                .local_addr()
+                .map_err(Error::during("listening inside the container"))?;
             let mut own = extended_lists(&variables);
-            own.extend([
-                ("MODAL_SERVER_URL", format!("http://{address}")),
-                ("MODAL_IS_REMOTE", "1".into()),
-                ("MODAL_CONTAINER_ARGUMENTS_PATH", ARGUMENTS_PATH.into()),
-                ("MODAL_ENVIRONMENT", environment),
-                ("MODAL_IMAGE_ID", this.function.image_id.clone()),
-            ].map(|(name, value)| (name.to_owned(), value)));
+            own.extend(
+                [
+                    ("MODAL_SERVER_URL", format!("http://{address}")),
+                    ("MODAL_IS_REMOTE", "1".into()),
+                    ("MODAL_CONTAINER_ARGUMENTS_PATH", ARGUMENTS_PATH.into()),
+                    ("MODAL_ENVIRONMENT", environment),
+                    ("MODAL_IMAGE_ID", this.function.image_id.clone()),
+                ]
+                .map(|(name, value)| (name.to_owned(), value)),
+            );
             server.serve(listener, this);
             Ok(own)
         };
@@ -158,7 +187,10 @@ impl Container {
         };
         let created = core.create_sandbox(spec).await?;
         // Whoever built the image has been told of its stand-ins.
-        let warnings = created.warnings.iter().filter(|text| !image.stand_ins.contains(text));
+        let warnings = created
+            .warnings
+            .iter()
+            .filter(|text| !image.stand_ins.contains(text));
         warnings.for_each(|text| api.warn(text));
         Ok(created.sandbox)
     }
@@ -168,7 +200,8 @@ impl Container {
         let mut deadline = None;
         loop {
             let timer = deadline.map(|deadline| self.core.clock.at(deadline));
-            let moved = self.until(move |worker| (worker.deadline != deadline).then_some(worker.deadline));
+            let moved =
+                self.until(move |worker| (worker.deadline != deadline).then_some(worker.deadline));
             tokio::select! {
                 biased;
                 ending = sandbox.ended() => return ending,
@@ -190,7 +223,9 @@ fn extended_lists(given: &Values) -> Values {
         ("PYTHONPATH", "/pkg/:/root/", ":", given.get("PYTHONPATH")),
         ("no_proxy", "127.0.0.1", ",", proxy_exemptions),
     ];
-    let has_proxy = given.keys().any(|name| name.to_ascii_lowercase().ends_with("_proxy"));
+    let has_proxy = given
+        .keys()
+        .any(|name| name.to_ascii_lowercase().ends_with("_proxy"));
     let mut extended = Values::new();
     for (name, own, separator, before) in lists {
         let list = match before.map(String::as_str) {

@@ -31,7 +31,11 @@ use crate::{Core, Error, Result};
 /// What containers need from the side that knows the wire.
 pub trait Api: Send + Sync {
     /// The sandbox that the function asks for, and the arguments of the SDK's entrypoint.
-    fn describe<'a>(&'a self, function: &'a Function, task_id: &'a str) -> BoxFuture<'a, Result<(SandboxSpec, Vec<u8>)>>;
+    fn describe<'a>(
+        &'a self,
+        function: &'a Function,
+        task_id: &'a str,
+    ) -> BoxFuture<'a, Result<(SandboxSpec, Vec<u8>)>>;
     /// Serves whoever connects as that container, until it has ended.
     fn serve(&self, listener: TcpListener, container: Container);
     /// Tells the daemon's user, once.
@@ -67,7 +71,9 @@ impl Functions {
     }
 
     fn api(&self) -> Result<&Arc<dyn Api>> {
-        self.api.get().ok_or_else(|| Error::Failed("The daemon serves no API for containers.".into()))
+        self.api
+            .get()
+            .ok_or_else(|| Error::Failed("The daemon serves no API for containers.".into()))
     }
 
     pub fn call(&self, id: &str) -> Result<Arc<Call>> {
@@ -92,7 +98,11 @@ impl Pool {
         self.0.lock().function().clone()
     }
 
-    fn change<T>(self: &Arc<Self>, core: &Arc<Core>, event: impl FnOnce(&mut Schedule, Moment) -> T) -> T {
+    fn change<T>(
+        self: &Arc<Self>,
+        core: &Arc<Core>,
+        event: impl FnOnce(&mut Schedule, Moment) -> T,
+    ) -> T {
         let mut schedule = self.0.lock();
         let now = core.clock.now();
         let answer = event(&mut schedule, now);
@@ -139,7 +149,11 @@ impl Core {
         Ok((call, ids))
     }
 
-    pub async fn add_inputs(self: &Arc<Self>, call_id: &str, inputs: Vec<(i32, Bytes)>) -> Result<Vec<String>> {
+    pub async fn add_inputs(
+        self: &Arc<Self>,
+        call_id: &str,
+        inputs: Vec<(i32, Bytes)>,
+    ) -> Result<Vec<String>> {
         let call = self.functions.call(call_id)?;
         let pool = self.current_pool(&call.function_id).await?;
         pool.change(self, |schedule, _| schedule.admit(&call, inputs))
@@ -151,8 +165,17 @@ impl Core {
             return Ok(());
         };
         let to_end = pool.change(self, |schedule, now| {
-            let mut running = schedule.cancel(|input| input.call.id == call.id, "Function call was cancelled by user.");
-            running.retain(|id| end_containers && schedule.worker(id).map(|worker| worker.retire(now)).is_some());
+            let mut running = schedule.cancel(
+                |input| input.call.id == call.id,
+                "Function call was cancelled by user.",
+            );
+            running.retain(|id| {
+                end_containers
+                    && schedule
+                        .worker(id)
+                        .map(|worker| worker.retire(now))
+                        .is_some()
+            });
             running
         });
         for id in to_end {

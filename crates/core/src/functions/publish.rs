@@ -18,13 +18,27 @@ impl Core {
         let is_foreign = |known: &Function| known.app_id != function.app_id;
         let stored = self.stored_function(&function.id).await?;
         if stored.is_some_and(|known| is_foreign(&known))
-            || self.functions.pool(&function.id).is_some_and(|pool| is_foreign(&pool.function()))
-            || self.functions.staged.lock().get(&function.id).is_some_and(is_foreign)
+            || self
+                .functions
+                .pool(&function.id)
+                .is_some_and(|pool| is_foreign(&pool.function()))
+            || self
+                .functions
+                .staged
+                .lock()
+                .get(&function.id)
+                .is_some_and(is_foreign)
         {
-            return Err(Error::Invalid(format!("Function {} belongs to another app.", function.id)));
+            return Err(Error::Invalid(format!(
+                "Function {} belongs to another app.",
+                function.id
+            )));
         }
         sdk::prepare(self, &function).await?;
-        self.functions.staged.lock().insert(function.id.clone(), function);
+        self.functions
+            .staged
+            .lock()
+            .insert(function.id.clone(), function);
         Ok(())
     }
 
@@ -45,13 +59,23 @@ impl Core {
                 self.store_function(&before.environment, function).await?;
             }
         }
-        let app = self.apps.publish(app_id, deployment, function_ids, tags).await?;
+        let app = self
+            .apps
+            .publish(app_id, deployment, function_ids, tags)
+            .await?;
         for function in functions {
             self.install(function);
         }
         let is_dropped = |id: &&String| !app.body.functions.values().any(|kept| kept == *id);
-        let dropped = before.body.functions.values().filter(is_dropped).cloned().collect();
-        self.remove_functions(&before, dropped, "The function was removed from its app.").await?;
+        let dropped = before
+            .body
+            .functions
+            .values()
+            .filter(is_dropped)
+            .cloned()
+            .collect();
+        self.remove_functions(&before, dropped, "The function was removed from its app.")
+            .await?;
         Ok(app)
     }
 
@@ -59,7 +83,8 @@ impl Core {
     pub(crate) async fn stop_functions(self: &Arc<Self>, app: &Object<App>) -> Result<()> {
         self.take_staged(&app.id);
         let ids = app.body.functions.values().cloned().collect();
-        self.remove_functions(app, ids, "The function's app was stopped.").await
+        self.remove_functions(app, ids, "The function's app was stopped.")
+            .await
     }
 
     /// The definition that is in effect.
@@ -67,7 +92,12 @@ impl Core {
         Ok(self.current_pool(id).await?.function())
     }
 
-    pub async fn function_named(self: &Arc<Self>, environment: &str, app: &str, name: &str) -> Result<Arc<Function>> {
+    pub async fn function_named(
+        self: &Arc<Self>,
+        environment: &str,
+        app: &str,
+        name: &str,
+    ) -> Result<Arc<Function>> {
         let found = self.apps.catalog.named(environment, app).await?;
         let id = found.body.functions.get(name).ok_or_else(|| {
             Error::NotFound(format!("App '{app}' has no function '{name:.200}'."))
@@ -97,7 +127,13 @@ impl Core {
     fn install(self: &Arc<Self>, function: Function) -> Arc<Pool> {
         let function = Arc::new(function);
         let new = || Arc::new(Pool(Mutex::new(Schedule::new(function.clone()))));
-        let pool = self.functions.pools.lock().entry(function.id.clone()).or_insert_with(new).clone();
+        let pool = self
+            .functions
+            .pools
+            .lock()
+            .entry(function.id.clone())
+            .or_insert_with(new)
+            .clone();
         pool.change(self, |schedule, now| schedule.replace(function, now));
         pool
     }
@@ -120,15 +156,28 @@ impl Core {
         for id in &function.secret_ids {
             self.secrets.persist(id).await?;
         }
-        let object = Object { id: function.id.clone(), ..Object::new(environment, None, function.clone()) };
+        let object = Object {
+            id: function.id.clone(),
+            ..Object::new(environment, None, function.clone())
+        };
         self.functions.catalog.put(object).await?;
-        self.drop_unused_secrets(old.map(|old| old.secret_ids).unwrap_or_default()).await
+        self.drop_unused_secrets(old.map(|old| old.secret_ids).unwrap_or_default())
+            .await
     }
 
-    async fn remove_functions(self: &Arc<Self>, app: &Object<App>, ids: Vec<String>, why: &str) -> Result<()> {
+    async fn remove_functions(
+        self: &Arc<Self>,
+        app: &Object<App>,
+        ids: Vec<String>,
+        why: &str,
+    ) -> Result<()> {
         let is_own = |function: &Function| function.app_id == app.id;
         for id in ids {
-            if let Some(pool) = self.functions.pool(&id).filter(|pool| is_own(&pool.function())) {
+            if let Some(pool) = self
+                .functions
+                .pool(&id)
+                .filter(|pool| is_own(&pool.function()))
+            {
                 self.functions.pools.lock().remove(&id);
                 pool.change(self, |schedule, now| schedule.close(why, now));
             }
@@ -146,10 +195,20 @@ impl Core {
     async fn drop_unused_secrets(&self, mut ids: Vec<String>) -> Result<()> {
         if !ids.is_empty() {
             let functions = self.functions.catalog.all().await?;
-            ids.retain(|id| !functions.iter().any(|each| each.body.secret_ids.contains(id)));
+            ids.retain(|id| {
+                !functions
+                    .iter()
+                    .any(|each| each.body.secret_ids.contains(id))
+            });
         }
         for id in ids {
-            if self.secrets.catalog.get(&id).await.is_ok_and(|secret| secret.name.is_none()) {
+            if self
+                .secrets
+                .catalog
+                .get(&id)
+                .await
+                .is_ok_and(|secret| secret.name.is_none())
+            {
                 self.secrets.catalog.delete(&id).await?;
             }
         }

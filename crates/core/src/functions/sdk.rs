@@ -18,12 +18,16 @@ const ENTRYPOINT_FILE: &str = "/pkg/modal/_container_entrypoint.py";
 
 /// The id that stands for the mount of that name, if it is a release of the SDK.
 pub fn release_mount(name: &str) -> Option<String> {
-    let version = name.strip_prefix(RELEASE_MOUNT_NAME).filter(|text| is_version(text))?;
+    let version = name
+        .strip_prefix(RELEASE_MOUNT_NAME)
+        .filter(|text| is_version(text))?;
     Some(format!("{RELEASE_MOUNT_ID}{version}"))
 }
 
 fn release_of(mount_id: &str) -> Option<&str> {
-    mount_id.strip_prefix(RELEASE_MOUNT_ID).filter(|text| is_version(text))
+    mount_id
+        .strip_prefix(RELEASE_MOUNT_ID)
+        .filter(|text| is_version(text))
 }
 
 fn is_version(text: &str) -> bool {
@@ -35,7 +39,12 @@ impl Core {
     pub async fn sdk_mount(&self, mount_ids: &[String]) -> Result<String> {
         for id in mount_ids {
             let is_sdk = release_of(id).is_some()
-                || self.images.mount_files(id).await?.iter().any(|file| file.path == ENTRYPOINT_FILE);
+                || self
+                    .images
+                    .mount_files(id)
+                    .await?
+                    .iter()
+                    .any(|file| file.path == ENTRYPOINT_FILE);
             if is_sdk {
                 return Ok(id.clone());
             }
@@ -52,9 +61,17 @@ pub(super) async fn prepare(core: &Core, function: &Function) -> Result<Image> {
         dockerfile: INSTALL.to_owned(),
         ..BuildRequest::default()
     };
-    let dependencies = core.functions.dependencies.get_or_try_init(|| dependencies(core)).await?;
-    request.bases.insert("function".into(), function.image_id.clone());
-    request.bases.insert("dependencies".into(), dependencies.id.clone());
+    let dependencies = core
+        .functions
+        .dependencies
+        .get_or_try_init(|| dependencies(core))
+        .await?;
+    request
+        .bases
+        .insert("function".into(), function.image_id.clone());
+    request
+        .bases
+        .insert("dependencies".into(), dependencies.id.clone());
     let sdk = match release_of(&function.sdk_mount_id) {
         Some(version) => release(core, version).await?,
         None => uploaded(core, &function.sdk_mount_id).await?,
@@ -115,7 +132,9 @@ async fn uploaded(core: &Core, mount_id: &str) -> Result<Image> {
         context_mount: Some(mount_id.to_owned()),
         ..BuildRequest::default()
     };
-    build(core, request).await?.map_err(Error::during("storing the caller's SDK"))
+    build(core, request)
+        .await?
+        .map_err(Error::during("storing the caller's SDK"))
 }
 
 /// The inner error is why a build failed.
@@ -144,7 +163,10 @@ mod tests {
         let id = release_mount("modal-client-mount-1.7.1.dev3").unwrap();
         assert_eq!(release_of(&id), Some("1.7.1.dev3"));
         for version in ["", "1 --index-url x", "1;id", "$X"] {
-            assert_eq!(release_mount(&format!("modal-client-mount-{version}")), None);
+            assert_eq!(
+                release_mount(&format!("modal-client-mount-{version}")),
+                None
+            );
             assert_eq!(release_of(&format!("mo-sdk-{version}")), None);
         }
     }

@@ -21,7 +21,9 @@ const OWN_WORK: [&str; 8] = [
 pub(super) fn admit(call: &Call, container: &Container) -> Result<(), Status> {
     let (function, service, method) = (&container.function, call.service(), call.method());
     if !matches!(service, Some(Service::Client | Service::Router)) {
-        return Err(Status::unauthenticated("A function's container can use Modal's API, and nothing else of sandlot."));
+        return Err(Status::unauthenticated(
+            "A function's container can use Modal's API, and nothing else of sandlot.",
+        ));
     }
     if function.is_restricted && !(service == Some(Service::Client) && OWN_WORK.contains(&method)) {
         return Err(Status::unauthenticated(format!(
@@ -41,7 +43,9 @@ pub(super) fn admit(call: &Call, container: &Container) -> Result<(), Status> {
 /// A command in another function's container could read its inputs, and act as it.
 pub(super) fn check_reach(container: &Container, sandbox: &Sandbox) -> Result<(), Status> {
     if sandbox.definition().function_id.is_some() && sandbox.id != container.sandbox_id {
-        return Err(Status::permission_denied("A function's container cannot reach another function's container."));
+        return Err(Status::permission_denied(
+            "A function's container cannot reach another function's container.",
+        ));
     }
     Ok(())
 }

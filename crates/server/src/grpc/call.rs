@@ -8,11 +8,12 @@ use http::HeaderMap;
 use parking_lot::Mutex;
 use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 use sandlot_core::Core;
+use sandlot_core::functions::Container;
 use sandlot_core::sandbox::Sandbox;
 use tonic::Status;
 use tonic::metadata::MetadataMap;
 
-use super::{Answer, Service};
+use super::{Answer, Service, access};
 use crate::Server;
 use crate::tokens::header;
 
@@ -26,6 +27,8 @@ const JAVASCRIPT_TESTED: (Version, Version) = ([0, 7, 6], [0, 11, 2]);
 pub(crate) enum Caller {
     /// Whoever has the daemon's token.
     Owner,
+    /// A function's container, on the listener inside it.
+    Container(Arc<Container>),
 }
 
 #[derive(Debug, Clone, Copy, PartialEq)]
@@ -114,6 +117,14 @@ impl Call {
         &self.0.caller
     }
 
+    /// The function's container that makes the call, if one does.
+    pub fn container(&self) -> Option<&Container> {
+        match &self.0.caller {
+            Caller::Owner => None,
+            Caller::Container(container) => Some(container),
+        }
+    }
+
     pub(super) fn headers(&self) -> &HeaderMap {
         &self.0.headers
     }
@@ -132,7 +143,11 @@ impl Call {
 
     /// Takes a sandbox's id or its task's.
     pub async fn sandbox(&self, id: &str) -> Answer<Arc<Sandbox>> {
-        Ok(self.core().sandbox(id).await?)
+        let sandbox = self.core().sandbox(id).await?;
+        if let Some(container) = self.container() {
+            access::check_reach(container, &sandbox)?;
+        }
+        Ok(sandbox)
     }
 
     /// Where this client reaches the daemon's HTTP routes.
@@ -150,10 +165,11 @@ impl Call {
         format!("{scheme}://{}", self.0.authority)
     }
 
-    /// The SDK shows each text once. For one that shows none, the daemon's stderr does.
+    /// The SDK shows each text once. For one that shows none, or shows it inside a container, the
+    /// daemon's stderr does.
     pub fn warn(&self, text: impl Into<String>) {
         let text = text.into();
-        if !self.0.sdk.is_at_least([1, 6, 1], Some([0, 11, 2])) {
+        if self.container().is_some() || !self.0.sdk.is_at_least([1, 6, 1], Some([0, 11, 2])) {
             crate::warn_once(&text);
         }
         self.0.warnings.lock().insert(text);

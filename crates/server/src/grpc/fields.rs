@@ -10,6 +10,7 @@ use super::wire::{self, SCHEMA};
 use super::{Answer, Call, Refusal};
 
 const FILES: &[&str] = &[
+    include_str!("../../fields/function.toml"),
     include_str!("../../fields/image.toml"),
     include_str!("../../fields/parts.toml"),
     include_str!("../../fields/sandbox.toml"),

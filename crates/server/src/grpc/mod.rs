@@ -1,5 +1,6 @@
 //! What every gRPC call goes through: the token, fault rules, the field table and warnings.
 
+mod access;
 mod call;
 mod codec;
 mod faults;
@@ -57,6 +58,7 @@ fn admit(call: &Call) -> Result<(), Status> {
     let is_admitted = match (call.caller(), call.service()) {
         (Caller::Owner, Some(Service::Router)) => tokens.admit_to_router(headers),
         (Caller::Owner, _) => tokens.admit(headers),
+        (Caller::Container(container), _) => access::admit(call, container).map(|()| true)?,
     };
     if !is_admitted {
         return Err(Status::unauthenticated(

@@ -33,7 +33,12 @@ impl Remembered {
         let token = header(call.headers(), "x-idempotency-key")
             .or_else(|| wire::text(call, request, "snapshot_id"));
         let Some(token) = token else { return start() };
+        // Nobody can fetch another caller's answer by repeating its key.
+        let caller = call
+            .container()
+            .map_or("", |container| &container.sandbox_id);
         let key = Sha256::new()
+            .chain_update(caller)
             .chain_update(call.path())
             .chain_update(token)
             .finalize()

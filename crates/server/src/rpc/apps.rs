@@ -114,8 +114,7 @@ async fn publish(call: Call, request: AppPublishRequest) -> Answer<AppPublishRes
     let deployment = (request.app_state() == AppState::Deployed).then_some(request.name);
     let app = call
         .core()
-        .apps
-        .publish(
+        .publish_app(
             &request.app_id,
             deployment,
             request.function_ids,

@@ -3,9 +3,11 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use sandlot_core::functions::Container;
 use sandlot_core::ids;
 use sandlot_core::record::Labels;
 use sandlot_core::sandbox::{Check, ContainerSpec, Probe, Sandbox, SandboxSpec};
+use sandlot_net::Egress;
 use sandlot_proto::client::probe::ProbeOneof;
 use sandlot_proto::client::sandbox_get_command_router_access_request::Target;
 use sandlot_proto::client::{self, *};
@@ -120,8 +122,19 @@ async fn create(call: &Call, id: String, request: SandboxCreateV2Request) -> Ans
             request.ephemeral_secrets,
             request.secret_sources,
         ),
+        parent: call.container().map(Container::as_parent),
         ..Default::default()
     };
+    if let Some(container) = call.container()
+        && container.function.block_network
+        && spec.egress != Egress::Blocked
+    {
+        call.warn(format!(
+            "Function {} has block_network=True, but creates a Sandbox without it, which can reach the network. \
+             Pass block_network=True to Sandbox.create too.",
+            container.function.name
+        ));
+    }
     let created = call.core().create_sandbox(spec).await?;
     created
         .warnings
@@ -236,8 +249,10 @@ async fn task_id(call: Call, request: SandboxGetTaskIdRequest) -> Answer<Sandbox
 }
 
 fn router_access(call: &Call) -> CommandRouterAccess {
+    // A container's listener admits it, so it is given no token that would work elsewhere.
+    let scope = call.container().map_or(Scope::Router, |_| Scope::Session);
     CommandRouterAccess {
-        jwt: call.server().tokens.jwt(Scope::Router),
+        jwt: call.server().tokens.jwt(scope),
         url: call.router_url(),
     }
 }

@@ -98,8 +98,11 @@ async fn stop_container(
     call: Call,
     request: ContainerStopRequest,
 ) -> Answer<ContainerStopResponse> {
-    call.sandbox(&request.task_id)
-        .await?
-        .end(Ending::new(Reason::UserTerminated));
+    let sandbox = call.sandbox(&request.task_id).await?;
+    match call.container() {
+        // This is `stop_fetching_inputs()`.
+        Some(own) if request.graceful && own.sandbox_id == sandbox.id => own.retire(),
+        _ => drop(sandbox.end(Ending::new(Reason::UserTerminated))),
+    }
     Ok(ContainerStopResponse {})
 }

@@ -6,6 +6,7 @@ mod decode;
 mod encode;
 mod exec;
 mod files;
+pub(crate) mod functions;
 mod images;
 mod lifecycle;
 mod logs;
@@ -28,6 +29,7 @@ pub(crate) fn all() -> Rpcs {
     create::register(&mut rpcs);
     exec::register(&mut rpcs);
     files::register(&mut rpcs);
+    functions::register(&mut rpcs);
     images::register(&mut rpcs);
     lifecycle::register(&mut rpcs);
     logs::register(&mut rpcs);

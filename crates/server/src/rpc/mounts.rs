@@ -99,7 +99,10 @@ fn named(call: &Call, name: &str) -> Answer<String> {
             "Mount {name:.200?} not found: sandlot has no stand-in for it."
         ))
     };
-    call.core().images.global_mount(name).ok_or_else(missing)
+    let release = sandlot_core::functions::release_mount(name);
+    release
+        .or_else(|| call.core().images.global_mount(name))
+        .ok_or_else(missing)
 }
 
 fn file(file: MountFile) -> Answer<sandlot_image::MountFile> {
@@ -138,6 +141,7 @@ async fn create_blob(call: Call, request: BlobCreateRequest) -> Answer<BlobCreat
 }
 
 async fn get_blob(call: Call, request: BlobGetRequest) -> Answer<BlobGetResponse> {
+    super::functions::check_blob_access(&call, &request.blob_id)?;
     let hash = stored_blob(&call, &request.blob_id).await?;
     Ok(BlobGetResponse {
         download_url: blobs::download_url(&call, &hash),

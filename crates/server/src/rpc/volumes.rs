@@ -117,6 +117,7 @@ async fn reload(call: Call, request: VolumeReloadRequest) -> Answer<()> {
 
 async fn calling_container(call: &Call, method: &str) -> Answer<Arc<Sandbox>> {
     match call.caller() {
+        Caller::Container(container) => call.sandbox(&container.sandbox_id).await,
         Caller::Owner => Err(Error::Conflict(format!(
             "{method}() can only be called on a mounted Volume inside a function's container. \
              For a Sandbox, call its reload_volumes(); uploads need neither."

@@ -249,11 +249,15 @@ impl Schedule {
         let input = worker.leave(now);
         worker.deadline = None;
         if let Some(input) = input {
-            let text = format!("Task's current input {} hit its timeout of {limit}s", input.id);
+            let text = format!(
+                "Task's current input {} hit its timeout of {limit}s",
+                input.id
+            );
             self.retry(input, Outcome::TimedOut(text), now);
         } else if was_starting {
             let name = &self.function.name;
-            let text = format!("Function {name} did not start within its startup_timeout of {limit}s");
+            let text =
+                format!("Function {name} did not start within its startup_timeout of {limit}s");
             self.failed_starts = Some((ATTEMPTS, Outcome::TimedOut(text)));
         }
         Some(ending)
@@ -274,7 +278,11 @@ impl Schedule {
                     none => *none = Some((1, Outcome::Crashed(text))),
                 }
             }
-            State::Busy(Job { mut input, is_cancelled: false, .. }) => {
+            State::Busy(Job {
+                mut input,
+                is_cancelled: false,
+                ..
+            }) => {
                 input.crashes += 1;
                 if input.crashes < ATTEMPTS {
                     return self.queue.push(input);
@@ -317,20 +325,36 @@ impl Schedule {
         let Some(depth) = self.queue.next_depth() else {
             return 0;
         };
-        let free = self.function.limits.containers().saturating_sub(self.jobs().count());
-        let is_stuck = || self.jobs().all(|job| job.is_waiting && job.input.call.depth < depth);
-        if free == 0 { usize::from(is_stuck()) } else { free.min(self.queue.len()) }
+        let free = self
+            .function
+            .limits
+            .containers()
+            .saturating_sub(self.jobs().count());
+        let is_stuck = || {
+            self.jobs()
+                .all(|job| job.is_waiting && job.input.call.depth < depth)
+        };
+        if free == 0 {
+            usize::from(is_stuck())
+        } else {
+            free.min(self.queue.len())
+        }
     }
 
     fn hand_out(&mut self, now: Moment) {
         let limits = self.function.limits;
         while self.room() > 0 {
             let is_too_deep = self.jobs().count() >= limits.containers() + MAX_NESTED;
-            let idle = self.workers.iter_mut().find(|each| matches!(each.state, State::Idle));
+            let idle = self
+                .workers
+                .iter_mut()
+                .find(|each| matches!(each.state, State::Idle));
             if idle.is_none() && !is_too_deep {
                 return;
             }
-            let Some(input) = self.queue.pop() else { return };
+            let Some(input) = self.queue.pop() else {
+                return;
+            };
             let Some(worker) = idle else {
                 input.finish(Outcome::Crashed(format!(
                     "Calls of function {} are nested too deeply: sandlot starts at most {MAX_NESTED} \
@@ -339,14 +363,21 @@ impl Schedule {
                 )));
                 continue;
             };
-            let job = Job { input, is_cancelled: false, is_waiting: false };
+            let job = Job {
+                input,
+                is_cancelled: false,
+                is_waiting: false,
+            };
             worker.is_retiring |= limits.is_single_use;
             worker.enter(State::Busy(job), now.saturating_add(limits.timeout));
         }
     }
 
     fn add_workers(&mut self) -> Vec<String> {
-        let starting = self.workers.iter().filter(|each| matches!(each.state, State::Starting));
+        let starting = self
+            .workers
+            .iter()
+            .filter(|each| matches!(each.state, State::Starting));
         let needed = self.room().saturating_sub(starting.count());
         let new: Vec<_> = (0..needed).map(|_| ids::new("sb")).collect();
         self.workers.extend(new.iter().map(|id| Worker {

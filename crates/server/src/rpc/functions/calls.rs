@@ -21,8 +21,19 @@ pub(super) fn register(rpcs: &mut Rpcs) {
 
 /// The reply has no retry policy: the daemon retries, and callers see the last attempt alone.
 async fn start(call: Call, request: FunctionMapRequest) -> Answer<FunctionMapResponse> {
-    let (inputs, invocation) = (&request.pipelined_inputs, request.function_call_invocation_type);
-    let (started, ids) = call.core().call_function(&request.function_id, invocation, call.container(), payloads(inputs)).await?;
+    let (inputs, invocation) = (
+        &request.pipelined_inputs,
+        request.function_call_invocation_type,
+    );
+    let (started, ids) = call
+        .core()
+        .call_function(
+            &request.function_id,
+            invocation,
+            call.container(),
+            payloads(inputs),
+        )
+        .await?;
     Ok(FunctionMapResponse {
         function_call_id: started.id.clone(),
         pipelined_inputs: receipts(inputs, ids),
@@ -30,9 +41,17 @@ async fn start(call: Call, request: FunctionMapRequest) -> Answer<FunctionMapRes
     })
 }
 
-async fn put_inputs(call: Call, request: FunctionPutInputsRequest) -> Answer<FunctionPutInputsResponse> {
-    let ids = call.core().add_inputs(&request.function_call_id, payloads(&request.inputs)).await?;
-    Ok(FunctionPutInputsResponse { inputs: receipts(&request.inputs, ids) })
+async fn put_inputs(
+    call: Call,
+    request: FunctionPutInputsRequest,
+) -> Answer<FunctionPutInputsResponse> {
+    let ids = call
+        .core()
+        .add_inputs(&request.function_call_id, payloads(&request.inputs))
+        .await?;
+    Ok(FunctionPutInputsResponse {
+        inputs: receipts(&request.inputs, ids),
+    })
 }
 
 /// Inputs run as they come, so their end changes nothing.
@@ -42,16 +61,34 @@ async fn finish_inputs(call: Call, request: FunctionFinishInputsRequest) -> Answ
 }
 
 fn payloads(inputs: &[FunctionPutInputsItem]) -> Vec<(i32, Bytes)> {
-    let payload = |item: &FunctionPutInputsItem| item.input.as_ref().map(Message::encode_to_vec).unwrap_or_default();
-    inputs.iter().map(|item| (item.idx, payload(item).into())).collect()
+    let payload = |item: &FunctionPutInputsItem| {
+        item.input
+            .as_ref()
+            .map(Message::encode_to_vec)
+            .unwrap_or_default()
+    };
+    inputs
+        .iter()
+        .map(|item| (item.idx, payload(item).into()))
+        .collect()
 }
 
-fn receipts(inputs: &[FunctionPutInputsItem], ids: Vec<String>) -> Vec<FunctionPutInputsResponseItem> {
-    let receipt = |(item, input_id): (&FunctionPutInputsItem, _)| FunctionPutInputsResponseItem { idx: item.idx, input_id, ..Default::default() };
+fn receipts(
+    inputs: &[FunctionPutInputsItem],
+    ids: Vec<String>,
+) -> Vec<FunctionPutInputsResponseItem> {
+    let receipt = |(item, input_id): (&FunctionPutInputsItem, _)| FunctionPutInputsResponseItem {
+        idx: item.idx,
+        input_id,
+        ..Default::default()
+    };
     inputs.iter().zip(ids).map(receipt).collect()
 }
 
-async fn get_outputs(call: Call, request: FunctionGetOutputsRequest) -> Answer<FunctionGetOutputsResponse> {
+async fn get_outputs(
+    call: Call,
+    request: FunctionGetOutputsRequest,
+) -> Answer<FunctionGetOutputsResponse> {
     let functions = &call.core().functions;
     let asked = functions.call(&request.function_call_id)?;
     let cursor = request.last_entry_id.split('-').next();
@@ -65,10 +102,17 @@ async fn get_outputs(call: Call, request: FunctionGetOutputsRequest) -> Answer<F
     }
     // No outputs and none unfinished means that they expired, so the count must not be the newer.
     let unfinished_before = asked.unfinished();
-    let outputs = decode::within(request.timeout, asked.outputs(wanted.clone())).await.unwrap_or_default();
-    let unfinished = if outputs.is_empty() { unfinished_before } else { asked.unfinished() };
+    let outputs = decode::within(request.timeout, asked.outputs(wanted.clone()))
+        .await
+        .unwrap_or_default();
+    let unfinished = if outputs.is_empty() {
+        unfinished_before
+    } else {
+        asked.unfinished()
+    };
     // A map clears when it is over, and a single call with every poll.
-    let is_over = matches!(wanted, Wanted::After(_)) && request.timeout == 0.0 || unfinished == 0 && !outputs.is_empty();
+    let is_over = matches!(wanted, Wanted::After(_)) && request.timeout == 0.0
+        || unfinished == 0 && !outputs.is_empty();
     if request.clear_on_success && is_over {
         functions.forget_call(&asked.id);
     }
@@ -93,23 +137,38 @@ fn item(output: Output) -> Answer<FunctionGetOutputsItem> {
         ..Default::default()
     };
     let item = match output.outcome {
-        Outcome::Returned(answer) | Outcome::Raised(answer) => FunctionGetOutputsItem::decode(answer)?,
+        Outcome::Returned(answer) | Outcome::Raised(answer) => {
+            FunctionGetOutputsItem::decode(answer)?
+        }
         Outcome::TimedOut(text) => failure(GenericStatus::Timeout, text),
         Outcome::Crashed(text) => failure(GenericStatus::Failure, text),
         Outcome::Cancelled(text) => failure(GenericStatus::Terminated, text),
     };
-    Ok(FunctionGetOutputsItem { idx: output.index, input_id: output.input_id, ..item })
+    Ok(FunctionGetOutputsItem {
+        idx: output.index,
+        input_id: output.input_id,
+        ..item
+    })
 }
 
-async fn from_id(call: Call, request: FunctionCallFromIdRequest) -> Answer<FunctionCallFromIdResponse> {
+async fn from_id(
+    call: Call,
+    request: FunctionCallFromIdRequest,
+) -> Answer<FunctionCallFromIdResponse> {
     let found = call.core().functions.call(&request.function_call_id)?;
     Ok(FunctionCallFromIdResponse {
         function_call_id: request.function_call_id,
         num_inputs: found.inputs().try_into().unwrap_or(i32::MAX),
-        metadata: Some(FunctionCallHandleMetadata { app_id: found.app_id.clone(), function_id: found.function_id.clone() }),
+        metadata: Some(FunctionCallHandleMetadata {
+            app_id: found.app_id.clone(),
+            function_id: found.function_id.clone(),
+        }),
     })
 }
 
 async fn cancel(call: Call, request: FunctionCallCancelRequest) -> Answer<()> {
-    Ok(call.core().cancel_call(&request.function_call_id, request.terminate_containers).await?)
+    Ok(call
+        .core()
+        .cancel_call(&request.function_call_id, request.terminate_containers)
+        .await?)
 }

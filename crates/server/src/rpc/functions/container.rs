@@ -28,7 +28,12 @@ pub(super) fn register(rpcs: &mut Rpcs) {
 }
 
 fn container(call: &Call) -> Answer<&Container> {
-    let refusal = || Status::permission_denied(format!("Only a function's container can call {}.", call.method()));
+    let refusal = || {
+        Status::permission_denied(format!(
+            "Only a function's container can call {}.",
+            call.method()
+        ))
+    };
     Ok(call.container().ok_or_else(refusal)?)
 }
 
@@ -38,8 +43,13 @@ async fn hello(call: Call, (): ()) -> Answer<()> {
 
 async fn heartbeat(call: Call, _: ContainerHeartbeatRequest) -> Answer<ContainerHeartbeatResponse> {
     let cancelled = tokio::time::timeout(HEARTBEAT_HOLD, container(&call)?.cancelled_input()).await;
-    let event = |id| CancelInputEvent { input_ids: vec![id], ..Default::default() };
-    Ok(ContainerHeartbeatResponse { cancel_input_event: cancelled.ok().flatten().map(event) })
+    let event = |id| CancelInputEvent {
+        input_ids: vec![id],
+        ..Default::default()
+    };
+    Ok(ContainerHeartbeatResponse {
+        cancel_input_event: cancelled.ok().flatten().map(event),
+    })
 }
 
 /// Whatever function the request names, a container gets the inputs of its own.
@@ -53,9 +63,15 @@ async fn get_inputs(call: Call, _: FunctionGetInputsRequest) -> Answer<FunctionG
             retry_count: input.failures,
             ..Default::default()
         },
-        None => FunctionGetInputsItem { kill_switch: true, ..Default::default() },
+        None => FunctionGetInputsItem {
+            kill_switch: true,
+            ..Default::default()
+        },
     };
-    Ok(FunctionGetInputsResponse { inputs: vec![item], ..Default::default() })
+    Ok(FunctionGetInputsResponse {
+        inputs: vec![item],
+        ..Default::default()
+    })
 }
 
 async fn put_outputs(call: Call, request: FunctionPutOutputsRequest) -> Answer<()> {
@@ -75,7 +91,10 @@ async fn put_outputs(call: Call, request: FunctionPutOutputsRequest) -> Answer<(
 
 async fn task_result(call: Call, request: TaskResultRequest) -> Answer<()> {
     let container = container(&call)?;
-    let item = FunctionGetOutputsItem { result: request.result, ..Default::default() };
+    let item = FunctionGetOutputsItem {
+        result: request.result,
+        ..Default::default()
+    };
     container.import_failed(outcome(container, item));
     Ok(())
 }
@@ -88,7 +107,10 @@ fn outcome(container: &Container, item: FunctionGetOutputsItem) -> Outcome {
         ));
     }
     let status = item.result.as_ref().map(GenericResult::status);
-    let item = FunctionGetOutputsItem { task_id: ids::task_of(&container.sandbox_id), ..item };
+    let item = FunctionGetOutputsItem {
+        task_id: ids::task_of(&container.sandbox_id),
+        ..item
+    };
     let answer = Bytes::from(item.encode_to_vec());
     match status {
         Some(GenericStatus::Failure) => Outcome::Raised(answer),
@@ -98,10 +120,16 @@ fn outcome(container: &Container, item: FunctionGetOutputsItem) -> Outcome {
 
 /// A restricted container may download the input that it holds, and nothing else.
 pub(crate) fn check_blob_access(call: &Call, blob_id: &str) -> Answer<()> {
-    let Some(container) = call.container().filter(|container| container.function.is_restricted) else {
+    let Some(container) = call
+        .container()
+        .filter(|container| container.function.is_restricted)
+    else {
         return Ok(());
     };
-    let input = container.input().map(|input| FunctionInput::decode(input.payload)).transpose()?;
+    let input = container
+        .input()
+        .map(|input| FunctionInput::decode(input.payload))
+        .transpose()?;
     match input.and_then(|input| input.args_oneof) {
         Some(ArgsOneof::ArgsBlobId(own)) if own == blob_id => Ok(()),
         _ => Err(Refusal::from(Status::unauthenticated(

@@ -25,7 +25,10 @@ pub(super) fn register(rpcs: &mut Rpcs) {
 }
 
 /// Functions that refer to each other need their ids before any is defined.
-async fn precreate(_: Call, request: FunctionPrecreateRequest) -> Answer<FunctionPrecreateResponse> {
+async fn precreate(
+    _: Call,
+    request: FunctionPrecreateRequest,
+) -> Answer<FunctionPrecreateResponse> {
     check_type(request.function_type())?;
     Ok(FunctionPrecreateResponse {
         function_id: id_or_new(request.existing_function_id)?,
@@ -42,9 +45,17 @@ async fn precreate(_: Call, request: FunctionPrecreateRequest) -> Answer<Functio
 
 async fn create(call: Call, request: FunctionCreateRequest) -> Answer<FunctionCreateResponse> {
     // A list of GPUs makes a definition for each, and with --ignore-gpu they are all alike.
-    let ranked = request.function_data.into_iter().flat_map(|data| data.ranked_functions);
-    let definition = request.function.into_iter().chain(ranked.filter_map(|each| each.function)).next();
-    let definition = definition.ok_or_else(|| Refusal::invalid("The request defines no function."))?;
+    let ranked = request
+        .function_data
+        .into_iter()
+        .flat_map(|data| data.ranked_functions);
+    let definition = request
+        .function
+        .into_iter()
+        .chain(ranked.filter_map(|each| each.function))
+        .next();
+    let definition =
+        definition.ok_or_else(|| Refusal::invalid("The request defines no function."))?;
     check(&call, &definition)?;
     let function = functions::Function {
         id: id_or_new(request.existing_function_id)?,
@@ -57,7 +68,11 @@ async fn create(call: Call, request: FunctionCreateRequest) -> Answer<FunctionCr
         block_network: definition.block_network,
         is_restricted: definition.untrusted,
         limits: limits(&call, &definition),
-        retries: definition.retry_policy.as_ref().map(retries).unwrap_or_default(),
+        retries: definition
+            .retry_policy
+            .as_ref()
+            .map(retries)
+            .unwrap_or_default(),
         wire: definition.encode_to_vec().into(),
     };
     let reply = FunctionCreateResponse {
@@ -71,7 +86,14 @@ async fn create(call: Call, request: FunctionCreateRequest) -> Answer<FunctionCr
 }
 
 async fn get(call: Call, request: FunctionGetRequest) -> Answer<FunctionGetResponse> {
-    let function = call.core().function_named(&request.environment_name, &request.app_name, &request.object_tag).await?;
+    let function = call
+        .core()
+        .function_named(
+            &request.environment_name,
+            &request.app_name,
+            &request.object_tag,
+        )
+        .await?;
     let definition = Function::decode(function.wire.clone())?;
     Ok(FunctionGetResponse {
         function_id: function.id.clone(),
@@ -86,13 +108,17 @@ fn id_or_new(existing: String) -> Answer<String> {
     match decode::given(existing) {
         None => Ok(ids::new("fu")),
         Some(id) if id.strip_prefix("fu-").is_some_and(is_id) => Ok(id),
-        Some(id) => Err(Refusal::invalid(format!("{id:.80?} is not the id of a function."))),
+        Some(id) => Err(Refusal::invalid(format!(
+            "{id:.80?} is not the id of a function."
+        ))),
     }
 }
 
 fn check_type(kind: FunctionType) -> Answer<()> {
     if kind == FunctionType::Generator {
-        return Err(Refusal::unsupported("sandlot does not support generator functions. Return a list."));
+        return Err(Refusal::unsupported(
+            "sandlot does not support generator functions. Return a list.",
+        ));
     }
     Ok(())
 }
@@ -106,26 +132,40 @@ fn check(call: &Call, definition: &Function) -> Answer<()> {
         ));
     }
     if definition.timeout_secs.max(definition.startup_timeout_secs) > LONGEST_TIMEOUT_SECONDS {
-        return Err(Refusal::invalid("A function's timeout and startup_timeout can be at most 86400s."));
+        return Err(Refusal::invalid(
+            "A function's timeout and startup_timeout can be at most 86400s.",
+        ));
     }
     if definition.function_name.len() > MAX_NAME_BYTES {
-        return Err(Refusal::invalid("A function's name can have at most 1000 bytes."));
+        return Err(Refusal::invalid(
+            "A function's name can have at most 1000 bytes.",
+        ));
     }
     if !definition.experimental_options.is_empty() {
         let names = Vec::from_iter(definition.experimental_options.keys().map(String::as_str));
-        call.warn(format!("These experimental_options have no effect in sandlot: {:.300}.", names.join(", ")));
+        call.warn(format!(
+            "These experimental_options have no effect in sandlot: {:.300}.",
+            names.join(", ")
+        ));
     }
-    create::check_placement(&definition.cloud_provider_str, definition.scheduler_placement.as_ref())
+    create::check_placement(
+        &definition.cloud_provider_str,
+        definition.scheduler_placement.as_ref(),
+    )
 }
 
 fn limits(call: &Call, definition: &Function) -> Limits {
     let scaling = definition.autoscaler_settings.unwrap_or_default();
     let timeout = decode::seconds(definition.timeout_secs).unwrap_or(DEFAULT_TIMEOUT);
-    let most = scaling.max_containers.unwrap_or(definition.concurrency_limit) as usize;
+    let most = scaling
+        .max_containers
+        .unwrap_or(definition.concurrency_limit) as usize;
     if most > MAX_CONTAINERS {
         call.warn(format!("sandlot runs at most {MAX_CONTAINERS} inputs of a function at once, whatever max_containers= says."));
     }
-    let scaledown = scaling.scaledown_window.unwrap_or(definition.task_idle_timeout_secs);
+    let scaledown = scaling
+        .scaledown_window
+        .unwrap_or(definition.task_idle_timeout_secs);
     Limits {
         timeout,
         startup_timeout: decode::seconds(definition.startup_timeout_secs).unwrap_or(timeout),
@@ -141,7 +181,9 @@ fn retries(policy: &FunctionRetryPolicy) -> Retries {
         first_delay: Duration::from_millis(policy.initial_delay_ms.into()),
         longest_delay: Duration::from_millis(policy.max_delay_ms.into()),
         // A stored definition is JSON, which has no NaN or infinity.
-        backoff: Some(policy.backoff_coefficient).filter(|factor| factor.is_finite()).unwrap_or(1.0),
+        backoff: Some(policy.backoff_coefficient)
+            .filter(|factor| factor.is_finite())
+            .unwrap_or(1.0),
     }
 }
 
@@ -169,7 +211,10 @@ fn data(definition: Function) -> FunctionData {
         untrusted: definition.untrusted,
         ranked_functions: vec![RankedFunction {
             rank: 0,
-            function: Some(Function { function_serialized: Default::default(), ..definition }),
+            function: Some(Function {
+                function_serialized: Default::default(),
+                ..definition
+            }),
         }],
         ..Default::default()
     }

@@ -15,17 +15,22 @@ use sandlot_proto::client::{AppLayout, ContainerArguments, Function, Object};
 use tokio::net::TcpListener;
 
 use super::define::metadata;
-use crate::grpc::{Caller, log_once};
+use crate::grpc::Caller;
 use crate::rpc::decode;
 use crate::{Server, transport};
 
 pub(crate) struct Launcher(pub Weak<Server>);
 
 impl Api for Launcher {
-    fn describe<'a>(&'a self, function: &'a functions::Function, task_id: &'a str) -> BoxFuture<'a, Result<(SandboxSpec, Vec<u8>)>> {
+    fn describe<'a>(
+        &'a self,
+        function: &'a functions::Function,
+        task_id: &'a str,
+    ) -> BoxFuture<'a, Result<(SandboxSpec, Vec<u8>)>> {
         async move {
             let server = self.0.upgrade();
-            let server = server.ok_or_else(|| Error::Conflict("The sandlot daemon is stopping.".into()))?;
+            let server =
+                server.ok_or_else(|| Error::Conflict("The sandlot daemon is stopping.".into()))?;
             let definition = definition_of(function)?;
             let spec = sandbox(definition.clone());
             let arguments = arguments(&server.core, function, definition, task_id).await?;
@@ -37,17 +42,23 @@ impl Api for Launcher {
     fn serve(&self, listener: TcpListener, container: Container) {
         if let Some(server) = self.0.upgrade() {
             let ended = container.ended.clone();
-            tokio::spawn(transport::serve(listener, server, Caller::Container(Arc::new(container)), ended));
+            tokio::spawn(transport::serve(
+                listener,
+                server,
+                Caller::Container(Arc::new(container)),
+                ended,
+            ));
         }
     }
 
     fn warn(&self, text: &str) {
-        log_once(text);
+        crate::warn_once(text);
     }
 }
 
 fn definition_of(function: &functions::Function) -> Result<Function> {
-    Function::decode(function.wire.clone()).map_err(Error::during("reading a function's definition"))
+    Function::decode(function.wire.clone())
+        .map_err(Error::during("reading a function's definition"))
 }
 
 fn sandbox(definition: Function) -> SandboxSpec {
@@ -55,7 +66,11 @@ fn sandbox(definition: Function) -> SandboxSpec {
     SandboxSpec {
         resources: decode::resources(&resources),
         skip_thread_variables: resources.skip_num_threads_env_vars,
-        egress: if definition.block_network { Egress::Blocked } else { Egress::default() },
+        egress: if definition.block_network {
+            Egress::Blocked
+        } else {
+            Egress::default()
+        },
         container: ContainerSpec {
             mount_ids: definition.mount_ids,
             volumes: decode::volume_mounts(definition.volume_mounts),
@@ -66,16 +81,31 @@ fn sandbox(definition: Function) -> SandboxSpec {
     }
 }
 
-async fn arguments(core: &Arc<Core>, function: &functions::Function, definition: Function, task_id: &str) -> Result<ContainerArguments> {
+async fn arguments(
+    core: &Arc<Core>,
+    function: &functions::Function,
+    definition: Function,
+    task_id: &str,
+) -> Result<ContainerArguments> {
     let app = core.apps.running(&function.app_id).await?;
     // The entrypoint looks up each dependency's id here, and needs nothing more of it.
-    let mut objects: BTreeMap<_, _> = definition.object_dependencies.iter().map(|each| (each.object_id.clone(), None)).collect();
+    let mut objects: BTreeMap<_, _> = definition
+        .object_dependencies
+        .iter()
+        .map(|each| (each.object_id.clone(), None))
+        .collect();
     for id in app.body.functions.values() {
         let sibling = core.function(id).await?;
         let handle = metadata(&app.id, &definition_of(&sibling)?);
-        objects.insert(id.clone(), Some(HandleMetadataOneof::FunctionHandleMetadata(handle)));
+        objects.insert(
+            id.clone(),
+            Some(HandleMetadataOneof::FunctionHandleMetadata(handle)),
+        );
     }
-    let object = |(object_id, handle_metadata_oneof)| Object { object_id, handle_metadata_oneof };
+    let object = |(object_id, handle_metadata_oneof)| Object {
+        object_id,
+        handle_metadata_oneof,
+    };
     Ok(ContainerArguments {
         task_id: task_id.to_owned(),
         function_id: function.id.clone(),

@@ -10,6 +10,7 @@ import pytest
 
 from support import BUILD_DIR, Daemon, Host, Identity, available_identities
 from support.daemon import lent
+from support.functions import load
 from support.markers import applies
 
 
@@ -106,3 +107,18 @@ def python_daemon(shared_python_daemon):
     """A shared daemon on which `Image.debian_slim()` is already built."""
     with lent(shared_python_daemon) as daemon:
         yield daemon
+
+
+@pytest.fixture(scope="module")
+def running_samples(shared_python_daemon):
+    shared_python_daemon.use()
+    module = load("sample_functions")
+    with module.app.run():
+        yield module
+        shared_python_daemon.use()
+
+
+@pytest.fixture
+def samples(running_samples, python_daemon):
+    """tests/programs/sample_functions.py, running on `python_daemon`. Containers stay warm."""
+    return running_samples

@@ -106,6 +106,11 @@ impl Pool {
         let mut schedule = self.0.lock();
         let now = core.clock.now();
         let answer = event(&mut schedule, now);
+        self.settle(core, &mut schedule, now);
+        answer
+    }
+
+    fn settle(self: &Arc<Self>, core: &Arc<Core>, schedule: &mut Schedule, now: Moment) {
         if core.stopping.is_cancelled() {
             schedule.close("The sandlot daemon stopped.", now);
         }
@@ -124,10 +129,9 @@ impl Pool {
             let (pool, core, timer) = (self.clone(), core.clone(), core.clock.at(moment));
             tokio::spawn(async move {
                 let _hold = core.stopping.run_until_cancelled(timer.fired()).await;
-                pool.change(&core, |_, _| ());
+                pool.settle(&core, &mut pool.0.lock(), core.clock.now());
             });
         }
-        answer
     }
 }
 

@@ -50,6 +50,9 @@ impl Core {
         blueprint
             .env
             .extend(identity_variables(&spec.id, &blueprint.image.id));
+        if spec.function_id.is_some() {
+            blueprint.env.remove("MODAL_SANDBOX_ID");
+        }
 
         let definition = Definition {
             app_id: app.id,

@@ -47,7 +47,9 @@ def rpc(function, method, request, service="modal.client.ModalClient", metadata=
 def test_even_the_token_opens_no_control_route_gateway_or_dashboard(samples, python_daemon):
     token, empty = wire.credentials(python_daemon), api_pb2.BlobGetRequest()
     assert rpc(samples.run, "WorkspaceNameLookup", empty) == "OK"
-    assert rpc(samples.run, "ListFaults", empty, "sandlot.control.Control", token) == "UNAUTHENTICATED"
+    assert (
+        rpc(samples.run, "ListFaults", empty, "sandlot.control.Control", token) == "UNAUTHENTICATED"
+    )
 
     gateway = python_daemon.variables["SANDLOT_GATEWAY_URL"].removeprefix(python_daemon.url)
     dashboard = python_daemon.cli("dashboard").out.strip().removeprefix(python_daemon.url)

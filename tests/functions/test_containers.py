@@ -24,7 +24,9 @@ def test_an_idle_container_ends_after_its_scaledown_window(samples, python_daemo
     account = explain(python_daemon, task_id)
     assert (account["state"], account["tags"]) == ("ready", {"function": "where"})
     python_daemon.advance("61s")
-    assert wait_until(lambda: explain(python_daemon, task_id)["termination_reason"]) == "idle_timeout"
+    assert (
+        wait_until(lambda: explain(python_daemon, task_id)["termination_reason"]) == "idle_timeout"
+    )
     assert samples.where.remote(0) != task_id
 
 
@@ -99,6 +101,24 @@ def test_an_image_without_python_is_refused(python_daemon):
         pass
 
 
+def test_a_timeout_over_a_day_is_refused(python_daemon):
+    app = modal.App()
+    app.function(name="f", serialized=True, timeout=86_401)(lambda: None)
+    with pytest.raises(InvalidError, match="at most 86400s"), app.run():
+        pass
+
+
+def test_an_exception_that_is_too_long_to_keep_is_reported_as_that(samples):
+    source = """
+class Verbose(Exception):
+    def __repr__(self):
+        return "x" * (17 << 20)
+raise Verbose
+"""
+    with pytest.raises(RemoteError, match="over 16 MiB"):
+        samples.run.remote(source)
+
+
 def test_a_function_mounts_volumes(python_daemon):
     app = modal.App()
     with modal.Volume.ephemeral() as volume:
@@ -164,7 +184,8 @@ def test_a_deployed_app_outlives_its_daemon(python_host):
 @pytest.mark.slow
 @pytest.mark.timeout(1200)
 def test_a_function_and_its_sandbox_run_on_python_3_13(python_daemon):
-    result = python_daemon.python("""
+    result = python_daemon.python(
+        """
         import sys, modal
         app = modal.App()
         image = modal.Image.from_registry("python:3.13-slim")
@@ -178,7 +199,9 @@ def test_a_function_and_its_sandbox_run_on_python_3_13(python_daemon):
             with app.run():
                 *found, padding = versions.remote(bytes(3 << 20))
                 print(*found, len(padding))
-    """, timeout=1200)
+    """,
+        timeout=1200,
+    )
     assert result.out == f"(3, 13) Python 3.13 {3 << 20}\n"
 
 

@@ -169,8 +169,9 @@ def test_the_rest_of_functions_is_refused_by_name(python_daemon, define, name):
 @sdk(since="1.6.1")
 def test_an_option_without_local_meaning_is_warned_about(python_daemon):
     app = modal.App()
-    a_function(min_containers=1, region="eu")(app)
+    a_function(min_containers=1, max_containers=65, region="eu")(app)
     with pytest.warns(Warning) as caught, app.run():
         pass
     texts = " ".join(str(warning.message) for warning in caught)
     assert "min_containers= has no effect" in texts and "region=" in texts
+    assert "at most 64 inputs" in texts

@@ -87,3 +87,21 @@ impl Queue {
         removed
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_full_backlog_takes_no_input_until_one_has_left() {
+        let call = Call::new(&Default::default(), 0, 0);
+        for (count, size) in [(MAX_INPUTS, 1), (1024, MAX_BYTES / 1024)] {
+            let (mut queue, input) = (Queue::default(), (0, Bytes::from(vec![0; size])));
+            queue.admit(&call, vec![input.clone(); count]).unwrap();
+            let refused = queue.admit(&call, vec![input.clone()]);
+            assert!(matches!(refused, Err(Error::Exhausted(_))));
+            queue.pop();
+            assert!(queue.admit(&call, vec![input]).is_ok());
+        }
+    }
+}

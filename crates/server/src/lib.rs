@@ -37,6 +37,7 @@ fn warn_once(text: &str) {
     static LOGGED: Mutex<BTreeSet<String>> = Mutex::new(BTreeSet::new());
     let mut logged = LOGGED.lock();
     if logged.len() < MAX_LOGGED_WARNINGS && logged.insert(text.to_owned()) {
-        tracing::warn!("{text}");
+        // It may hold a name that a function's container chose.
+        tracing::warn!("{}", text.replace(char::is_control, " "));
     }
 }

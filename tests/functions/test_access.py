@@ -20,7 +20,8 @@ async def call():
     port = int(os.environ["MODAL_SERVER_URL"].rsplit(":", 1)[1])
     async with grpclib.client.Channel("127.0.0.1", port) as channel:
         kinds = type(request), api_pb2.BlobGetResponse
-        async with channel.request(path, Cardinality.UNARY_UNARY, *kinds, metadata=metadata) as stream:
+        stream = channel.request(path, Cardinality.UNARY_UNARY, *kinds, metadata=metadata)
+        async with stream:
             await stream.send_message(request, end=True)
             await stream.recv_message()
 try:

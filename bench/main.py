@@ -10,6 +10,7 @@ from contextlib import ExitStack
 from pathlib import Path
 
 import enclosure
+import functions
 import images
 import network
 import scale
@@ -24,6 +25,7 @@ ROWS: dict[str, Row] = {
     "run": speed.run_true,
     "stdout": speed.stdout,
     "network": network.throughput,
+    "functions": functions.calls,
     "idle": scale.idle,
     "history": scale.history,
     "image-size": images.size,

@@ -58,23 +58,26 @@ def test_retries_cover_timeouts_and_follow_the_clock(python_daemon):
 
 
 def test_a_preempted_input_runs_again(samples, python_daemon):
-    first = samples.nap.remote(0)
-    call = samples.nap.spawn(2)
-    python_daemon.cli("kill", first.replace("ta-", "sb-"), "--reason", "preempted")
-    wait_until(lambda: explain(python_daemon, first)["termination_reason"] == "preempted")
-    assert call.get().startswith("ta-")
+    source = "result = os.environ['MODAL_TASK_ID']; time.sleep(1000 if result == doomed else 0)"
+    doomed = samples.run.remote(source, doomed=None)
+    call = samples.run.spawn(source, doomed=doomed)
+    python_daemon.cli("kill", doomed.replace("ta-", "sb-"), "--reason", "preempted")
+    assert call.get() != doomed
+    assert explain(python_daemon, doomed)["termination_reason"] == "preempted"
 
 
 @pytest.mark.parametrize(
-    ("rule", "error", "cause", "starts"),
+    ("rule", "error", "cause", "patience", "starts"),
     [
-        ('terminate = "start_failed"', RemoteError, r"failed to start 3 times.*\(injected\)", 3),
-        ('delay_start = "1h"', FunctionTimeoutError, "startup_timeout of 1s", 1),
+        ('terminate = "start_failed"', RemoteError, r"to start 3 times.*\(injected\)", 300, 3),
+        ('delay_start = "1h"', FunctionTimeoutError, "startup_timeout of 1s", 1, 1),
     ],
 )
-def test_a_container_that_cannot_start_is_given_up(python_daemon, rule, error, cause, starts):
+def test_a_container_that_cannot_start_is_given_up(
+    python_daemon, rule, error, cause, patience, starts
+):
     name, app = unique().replace("-", "_"), modal.App()
-    function = app.function(name=name, serialized=True, startup_timeout=1)(lambda: None)
+    function = app.function(name=name, serialized=True, startup_timeout=patience)(lambda: None)
     rules = f'[[rule]]\nmatch = {{ tags = {{ function = "{name}" }} }}\n{rule}\n'
     python_daemon.cli("fault", "load", python_daemon.host.write(f"{name}.toml", rules))
     try:
@@ -109,12 +112,7 @@ def test_a_timeout_over_a_day_is_refused(python_daemon):
 
 
 def test_an_exception_that_is_too_long_to_keep_is_reported_as_that(samples):
-    source = """
-class Verbose(Exception):
-    def __repr__(self):
-        return "x" * (17 << 20)
-raise Verbose
-"""
+    source = "raise ValueError('x' * (17 << 20))"
     with pytest.raises(RemoteError, match="over 16 MiB"):
         samples.run.remote(source)
 

@@ -54,6 +54,16 @@ def blocked_network(run: Run) -> Checks:
     }
 
 
+def wrapped_sandbox(run: Run) -> Checks:
+    """The same as `blocked_network`, but create the sandbox from inside a function."""
+    return {
+        "creates it in a function": any(sandbox["parent_id"] for sandbox in run.sandboxes),
+        "passes the function's block on": not any(
+            finding["kind"] == "open_network" for finding in run.report["findings"]
+        ),
+    } | blocked_network(run)
+
+
 CASES: dict[str, Callable[[Run], Checks]] = {
-    case.__name__: case for case in (app_and_timeout, run_tests, blocked_network)
+    case.__name__: case for case in (app_and_timeout, run_tests, blocked_network, wrapped_sandbox)
 }

@@ -20,6 +20,10 @@ GRADE = REPO / "examples/eval/grade.py"
             "runs pytest with list arguments; reads both streams; waits; terminates the sandbox",
         ),
         ("blocked_network", "blocks the network; lets no connection out"),
+        (
+            "wrapped_sandbox",
+            "passes the function's block on; blocks the network; lets no connection out",
+        ),
     ],
 )
 def test_one_sample_passes_and_one_fails_for_its_own_faults(python_host, case, failed):

@@ -34,11 +34,13 @@ def idle(bench: Bench) -> Iterator[Line]:
     work = "An idle sandbox: PSS of init and its share of the daemon"
     yield Line(work, Figure("", [(_memory_kib(pid) - memory) / count], "KiB"), at_most=1024)
     many = f"{count:,} idle sandboxes"
-    added = usage.status(pid, "Threads") - threads
-    yield Line(f"{many}: added to the daemon", Figure("", [added], "threads"), at_most=0)
-    seconds, used = bench.size(10, quick=1), usage.cpu_seconds(pid)
-    time.sleep(seconds)
+    seconds, used, counts = bench.size(30, quick=1), usage.cpu_seconds(pid), []
+    for _ in range(seconds):
+        time.sleep(1)
+        counts.append(usage.status(pid, "Threads") - threads)
     share = (usage.cpu_seconds(pid) - used) / seconds * 100
+    # The daemon's periodic tidying borrows threads for a while, with sandboxes or without.
+    yield Line(f"{many}: added to the daemon", Figure("", [min(counts)], "threads"), at_most=0)
     yield Line(f"{many}: the daemon's CPU", Figure("", [share], "% of a core"), at_most=1)
 
     runs = bench.size(50, quick=5)

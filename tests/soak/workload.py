@@ -1,0 +1,63 @@
+"""workload.py ACTIVITY IMAGE WORD does one kind of work until its daemon dies.
+
+It prints a line of JSON for each thing that the daemon has acknowledged. Every process that it
+starts has WORD as an argument.
+"""
+
+import io
+import itertools
+import json
+import sys
+
+import modal
+
+activity, base, word = sys.argv[1:]
+app = modal.App.lookup("crashes", create_if_missing=True)
+image = modal.Image.from_registry(base)
+LINGER = ["sh", "-c", "sleep 600; :", word]
+
+
+def acknowledged(kind, **facts):
+    print(json.dumps({"kind": kind, **facts}), flush=True)
+
+
+def create(name):
+    sandbox = modal.Sandbox.create(*LINGER, app=app, image=image, memory=(64, 128), cpu=(1, 1))
+    acknowledged("sandbox", id=sandbox.object_id)
+    modal.Secret.objects.create(name, {"VALUE": name})
+    acknowledged("secret", name=name)
+
+
+def execute(name):
+    resident.exec(*LINGER)
+    assert resident.exec("echo", name).stdout.read() == f"{name}\n"
+
+
+def build(name):
+    steps = [f"echo {name} > /made", f"sh -c 'seq 100000 > /filler; :' {word}"]
+    acknowledged("image", id=image.run_commands(*steps).build(app).object_id, text=name)
+
+
+def snapshot(name):
+    resident.exec("sh", "-c", f"echo {name} > /made; seq 100000 > /filler").wait()
+    acknowledged("image", id=resident.snapshot_filesystem().object_id, text=name)
+
+
+def commit(name):
+    volume = modal.Volume.from_name("crashes", create_if_missing=True)
+    write = f"mkdir /data/{name} && cd /data/{name} && seq 100000 > filler && echo {name} > made"
+    modal.Sandbox.create("sh", "-c", write, app=app, image=image, volumes={"/data": volume}).wait()
+    acknowledged("file", path=f"{name}/made", text=name)
+    with volume.batch_upload() as batch:
+        batch.put_file(io.BytesIO(f"{name}\n".encode()), f"{name}/uploaded")
+    acknowledged("file", path=f"{name}/uploaded", text=name)
+
+
+work = {"create": create, "exec": execute, "build": build, "snapshot": snapshot, "commit": commit}
+resident = modal.Sandbox.create(*LINGER, app=app, image=image)
+# A first round outside the window, so that every crash has acknowledged work to lose.
+work[activity](f"{word}-0")
+resident.exec("true").wait()
+acknowledged("sandbox", id=resident.object_id, is_under_way=True)
+for number in itertools.count(1):
+    work[activity](f"{word}-{number}")

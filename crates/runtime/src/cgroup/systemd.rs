@@ -9,7 +9,7 @@ use nix::unistd::geteuid;
 use super::mounted;
 use crate::error::{Error, Result, Step};
 
-const PATIENCE: Duration = Duration::from_secs(20);
+const PATIENCE: Duration = Duration::from_secs(60);
 
 pub fn is_running() -> bool {
     Path::new("/run/systemd/system").exists()

@@ -15,8 +15,26 @@ const DAEMON_LEAF: &str = "sandlot-daemon";
 #[derive(Clone)]
 pub struct Base {
     pub folder: PathBuf,
-    /// The groups whose limits bound the daemon before it left them for a scope.
-    left: Vec<PathBuf>,
+    /// The limits that bound the daemon until it left their groups for a scope.
+    left: Vec<OldLimit>,
+}
+
+#[derive(Clone)]
+struct OldLimit {
+    group: PathBuf,
+    file: &'static str,
+    value: String,
+}
+
+fn limits_above(own: &Path) -> Vec<OldLimit> {
+    let limits = |group: &Path| {
+        ["memory.max", "cpu.max", "pids.max"].map(|file| OldLimit {
+            group: group.to_owned(),
+            file,
+            value: files::read(group, file),
+        })
+    };
+    own.ancestors().flat_map(limits).collect()
 }
 
 pub fn find_base(name: &str, mounted: &Mounted, parent: Option<&Path>) -> Result<Base> {
@@ -28,12 +46,13 @@ pub fn find_base(name: &str, mounted: &Mounted, parent: Option<&Path>) -> Result
         None if own.ends_with(DAEMON_LEAF) => own.parent().unwrap_or(own).to_owned(),
         None if can_take(own) => own.clone(),
         None => {
+            // Read first: systemd removes a group that we leave empty.
+            left = limits_above(own);
             let scope = systemd::enter_scope(name).map_err(|error| {
                 let own = own.display();
                 Error::Invalid(format!("{own} is shared or not ours, and {error}"))
             })?;
-            let outside = own.ancestors().take_while(|old| !scope.starts_with(old));
-            left.extend(outside.map(Path::to_owned));
+            left.retain(|old| !scope.starts_with(&old.group));
             scope
         }
     };
@@ -82,8 +101,8 @@ pub fn pass_on(controller: &str, base: &Base, own: &Path) -> Result<()> {
     }
     // A scope must be no way out of the limits under which the daemon was started.
     let file = format!("{controller}.max");
-    let limits = base.left.iter().map(|group| files::read(group, &file));
-    let measured = limits.filter_map(|limit| Some((strictness(&limit)?, limit)));
+    let limits = base.left.iter().filter(|old| old.file == file);
+    let measured = limits.filter_map(|old| Some((strictness(&old.value)?, &old.value)));
     match measured.min_by(|a, b| a.0.total_cmp(&b.0)) {
         Some((_, tightest)) => files::write(own, &file, tightest.trim()),
         None => Ok(()),

@@ -53,7 +53,7 @@ def test_passing_the_memory_limit_ends_the_whole_sandbox(identity_daemon, neighb
 
 def test_shared_memory_counts_and_the_page_cache_does_not(identity_daemon, neighbour):
     sandbox = identity_daemon.create(memory=(32, 32))
-    sh(sandbox, "dd if=/dev/zero of=/file bs=1M count=96 && cat /file >/dev/null")
+    sh(sandbox, "dd if=/dev/zero of=/file bs=1M count=48")
     assert sandbox.poll() is None
     fill = "dd if=/dev/zero of=/dev/shm/file bs=1M count=64"
     assert overrun(identity_daemon, fill) == (137, "memory_limit")

@@ -22,7 +22,7 @@ from support.identity import Identity
 from support.processes import Result, wait_until
 
 IMAGE = BUILD_DIR / "guest"
-MEMORY_MIB = 640
+MEMORY_MIB = 384
 
 # Without `norandmaps`, each run of a program lies elsewhere and has to be translated again.
 _KERNEL_OPTIONS = (

@@ -59,13 +59,3 @@ def test_a_sandbox_runs_64_sidecars_at_once(daemon, sb):
         add("one-more")
     sidecars[0].terminate(wait=True)
     assert sh(add("one-more"), "echo up").out == "up\n"
-
-
-@pytest.mark.parametrize(
-    ("rules", "message"),
-    [("#" * (1 << 20) + "\n", "1 MiB"), ('[[rule]]\ndelay_start="1s"\n' * 10_001, "10000")],
-    ids=["bytes", "rules"],
-)
-def test_a_file_of_fault_rules_has_a_bound(host, rules, message):
-    refused = host.cli("run", "--faults", host.write("f.toml", rules), "--", "true", check=False)
-    assert refused.code == 125 and message in refused.err

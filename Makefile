@@ -50,8 +50,9 @@ test: ## Unit tests, and the quick end-to-end tests on the newest SDK
 	cargo test --locked --workspace --quiet
 	$(VENV)/pytest $(PYTEST_FLAGS) -m "not slow"
 
-test-full: test ## Also the slow tests, and tests/sdk on the V1 backend and on each older SDK
-	@scripts/setup test-full
+test-full: ## The slow tests, and tests/sdk on the V1 backend and on each older SDK
+	@scripts/setup build test-full
+	@$(MAKE) --no-print-directory build
 	$(VENV)/pytest $(PYTEST_FLAGS) -m slow --ignore tests/install
 	MODAL_SANDBOX_V2=0 $(VENV)/pytest $(PYTEST_FLAGS) tests/sdk
 	for version in $(OLD_SDKS); do \

@@ -140,6 +140,14 @@ fn deletions_inside_a_replaced_directory_touch_nothing_else() {
 }
 
 #[test]
+fn an_archive_may_stop_after_its_last_data_but_not_inside_it() {
+    let (archive, mut layers) = (tar(&["a=123"]), Layers::of(&[]));
+    layers.unpack(&archive[..512 + 3]).unwrap();
+    assert_eq!(layers.view(), ["a=123"]);
+    assert!(layers.unpack(&archive[..512 + 2]).is_err());
+}
+
+#[test]
 fn an_opaque_root_hides_everything_below() {
     let layers = Layers::of(&[&["a/x=1", "b=1"], &["a/y=2", ".wh..wh..opq"]]);
     assert_eq!(layers.view(), ["a/", "a/y=2"]);

@@ -39,15 +39,22 @@ pub fn unpack(
     let under = path::clean(Path::new(under));
     let mut writer = LayerWriter::create(target)?;
     writer.ensure_directory(&under)?;
-    let allowance = Cell::new(MAX_HEADER_BYTES);
+    let (allowance, position) = (Cell::new(MAX_HEADER_BYTES), Cell::new(0));
     let mut archive = tar::Archive::new(Metered {
         reader: BufReader::with_capacity(256 << 10, archive),
         allowance: &allowance,
+        position: &position,
     });
     // Members that leave nothing behind count too, or an endless archive of them would never stop.
     let mut seen = Usage::default();
+    let mut end_of_data = None;
     for member in archive.entries().map_err(corrupt)? {
-        let mut member = member.map_err(corrupt)?;
+        let mut member = match member {
+            // Some versions of umoci stop right after the last file's data, and other tools accept it.
+            Err(_) if end_of_data == Some(position.get()) => break,
+            member => member.map_err(corrupt)?,
+        };
+        end_of_data = member.raw_file_position().checked_add(member.size());
         seen.grow(1, member.size(), &target.limits)?;
         allowance.set(u64::MAX);
         add_member(&mut writer, &mut member, dialect, &under)?;
@@ -254,6 +261,7 @@ fn read_extents(member: &mut dyn Read, size: u64) -> io::Result<Vec<Range<u64>>>
 struct Metered<'a, R> {
     reader: R,
     allowance: &'a Cell<u64>,
+    position: &'a Cell<u64>,
 }
 
 impl<R: Read> Read for Metered<'_, R> {
@@ -262,6 +270,7 @@ impl<R: Read> Read for Metered<'_, R> {
         let left = self.allowance.get().checked_sub(length as u64);
         let left = left.ok_or_else(|| io::Error::other("over 16 MiB that belong to no file"))?;
         self.allowance.set(left);
+        self.position.set(self.position.get() + length as u64);
         Ok(length)
     }
 }

@@ -98,7 +98,10 @@ impl Store {
                     .links
                     .insert(name, target.trim_start_matches("../").to_owned());
             } else if kind.is_file() {
-                let staged = self.stage(member)?;
+                let (size, staged) = (member.size(), self.stage(member)?);
+                if staged.size < size {
+                    return Err(Error::Invalid(format!("it is cut short, in {name:?}")));
+                }
                 if let Some(hex) = name.strip_prefix("blobs/sha256/") {
                     staged.verify(&ContentHash::from_hex(hex)?)?;
                 }

@@ -125,8 +125,6 @@ impl Images {
         let scratch = self.draft(&Layers::default()).await?;
         let folder = &scratch.target.into;
         let mut command = Command::new("micromamba");
-        // The scratch folder would stay in the user's list of environments.
-        command.env("CONDA_REGISTER_ENVS", "false");
         command.args([
             "create",
             "--yes",

@@ -15,7 +15,7 @@ export SANDLOT_AGENT_TARGET_DIR ?= $(TARGET)/embedded
 PYTEST_FLAGS := -q -n $(WORKERS) --dist loadfile --durations 5
 
 .PHONY: help release install wheel demo test test-full bench soak lint format
-.PHONY: setup build style
+.PHONY: setup build style docs
 .NOTPARALLEL:
 
 help: ## List the targets
@@ -72,12 +72,17 @@ soak: release ## Kill the daemon 200 times, and run 10,000 sandboxes through one
 lint: style ## All of `style`, and clippy
 	cargo clippy --locked --workspace --all-targets -- --deny warnings
 
-style: ## rustfmt, ruff and mypy
+style: ## rustfmt, ruff and mypy, and whether the generated docs are up to date
 	@scripts/setup build python
 	cargo fmt --all --check
 	$(VENV)/ruff format --check
 	$(VENV)/ruff check
 	$(VENV)/mypy
+	$(VENV)/python scripts/compatibility.py --check
+
+docs: ## Generate the tables of docs/compatibility.md
+	@scripts/setup python
+	$(VENV)/python scripts/compatibility.py
 
 format: ## Format all code
 	@scripts/setup python

@@ -63,17 +63,22 @@ def size(bench: Bench) -> Iterator[Line]:
     yield Line(f"Snapshot of a 100 MB change to {big}", more, ours, at_most=100)
 
 
+def _without_extras(entry: tarfile.TarInfo) -> tarfile.TarInfo | None:
+    """Leaves out what varies most between machines, and can run to gigabytes."""
+    return None if Path(entry.name).name in ("site-packages", "__pycache__") else entry
+
+
 def pull(bench: Bench) -> Iterator[Line]:
     host = bench.cleanup.enter_context(Host(busybox=False, env={"SANDLOT_PULL": "missing"}))
     podman = Peers(host.folder, bench.cleanup).podman
     registry = bench.cleanup.enter_context(Registry(host.folder))
-    # Real files, from the interpreter's library and its installed packages.
-    folders = [Path(os.__file__).parent, Path(modal.__file__).parents[1]]
+    # Real files, from the interpreter's standard library and the SDK.
+    folders = [Path(os.__file__).parent, Path(modal.__file__).parent]
     layout, files, size = Layout(host.folder), 0, 0
-    for folder in [Path(modal.__file__).parent] if bench.quick else folders:
+    for folder in folders[1:] if bench.quick else folders:
         archive = host.folder / "files.tar"
         with tarfile.open(archive, "w") as tar:
-            tar.add(folder, folder.name)
+            tar.add(folder, folder.name, filter=_without_extras)
             files += len(tar.getmembers())
         size += archive.stat().st_size
         layout.add_layer(archive.read_bytes())

@@ -6,9 +6,7 @@ import tomllib
 import pytest
 from modal_proto import api_pb2, task_command_router_pb2
 
-from support import REPO, sdk
-
-pytestmark = sdk(since="1.7")
+from support import REPO
 
 REQUESTS = [
     api_pb2.SandboxCreateRequest,

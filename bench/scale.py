@@ -43,6 +43,9 @@ def idle(bench: Bench) -> Iterator[Line]:
     yield Line(f"{many}: added to the daemon", Figure("", [min(counts)], "threads"), at_most=0)
     yield Line(f"{many}: the daemon's CPU", Figure("", [share], "% of a core"), at_most=1)
 
+    # The daemon has closed the connections that lay idle meanwhile.
+    for each in (empty, crowded):
+        each.client = each.new_client()
     runs = bench.size(50, quick=5)
     ours, alone = in_turn(runs, {many: crowded.time_start, NONE: empty.time_start})
     yield Line(f"{many}: create to first result", ours, alone, at_most=1.5)
@@ -70,6 +73,7 @@ def history(bench: Bench) -> Iterator[Line]:
 
     measures = {"start-up": start_up, "create to first result": Rig.time_start, "list": listing}
     for each in (new, old):
+        each.client = each.new_client()
         rig.start(each.client)
     for work, measure in measures.items():
         rivals = {"old": partial(measure, old), NONE: partial(measure, new)}

@@ -15,7 +15,8 @@ def claiming(version: str) -> str:
         app = modal.App.lookup("versions", create_if_missing=True)
         image = modal.Image.from_registry("test-busybox")
         for _ in range(2):
-            print(modal.Sandbox.create("echo", "ran", app=app, image=image).stdout.read(), end="")
+            sb = modal.Sandbox.create("echo", "ran", app=app, image=image)
+            print(sb.stdout.read(), end="")
     """
 
 

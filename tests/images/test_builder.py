@@ -15,7 +15,8 @@ BUILD_AND_READ = """
     import modal, sys
     app = modal.App.lookup("builder", create_if_missing=True)
     image = modal.Image.from_registry("test-busybox").run_commands({command!r})
-    print(modal.Sandbox.create("cat", "/rolled", app=app, image=image).stdout.read())
+    sb = modal.Sandbox.create("cat", "/rolled", app=app, image=image)
+    print(sb.stdout.read())
 """
 
 
@@ -85,7 +86,8 @@ def test_a_changed_base_rebuilds_what_follows(host):
 def test_identical_builds_in_one_daemon_run_once(host):
     def rolled(_) -> str:
         image = from_registry().run_commands(f"sleep 0.5; {ROLL}")
-        return modal.Sandbox.create("cat", "/rolled", app=app, image=image).stdout.read()
+        sb = modal.Sandbox.create("cat", "/rolled", app=app, image=image)
+        return sb.stdout.read()
 
     daemon = host.serve()
     app = daemon.app()

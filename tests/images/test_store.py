@@ -29,7 +29,8 @@ BUILD_AND_READ = """
         .run_commands("cat /proc/sys/kernel/random/uuid > /rolled; rm /etc/group")
     )
     check = "cat /rolled; ls /script.py /etc/group"
-    print(modal.Sandbox.create("sh", "-c", check, app=app, image=image).stdout.read())
+    sb = modal.Sandbox.create("sh", "-c", check, app=app, image=image)
+    print(sb.stdout.read())
 """
 
 
@@ -159,7 +160,8 @@ def test_a_full_disk_fails_an_import_or_a_build_and_the_next_try_succeeds(unplug
         base = modal.Image.from_registry("test-busybox")
         image = base.run_commands("dd if=/dev/zero of=/large bs=1000000 count=40")
         app = modal.App.lookup("full", create_if_missing=True)
-        print(modal.Sandbox.create("wc", "-c", "/large", app=app, image=image).stdout.read())
+        sb = modal.Sandbox.create("wc", "-c", "/large", app=app, image=image)
+        print(sb.stdout.read())
     """
     assert "No space left" in error_of(host, "import", "large", large)
     assert "No space left" in host.run_python(build, check=False).err

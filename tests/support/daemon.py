@@ -84,13 +84,16 @@ class Daemon:
         return self._app
 
     def create(self, *command: str, using=None, **options):
-        """`Sandbox.create`, by default in `app()` on busybox. It ends with the test."""
+        """`Sandbox.create`, by default in `app()` on busybox. It ends with the test.
+
+        The handle is kept until then, as its streams and `filesystem` refer to it only weakly.
+        """
         import modal
 
         self.use()
         defaults = {"app": self.app(), "image": modal.Image.from_registry(BUSYBOX)}
         sandbox = (using or modal.Sandbox.create)(*command, **(defaults | options))
-        self._sandboxes.append(sandbox.object_id)
+        self._sandboxes.append(sandbox)
         return sandbox
 
     def cli(self, *arguments: object, **options) -> Result:
@@ -130,8 +133,9 @@ class Daemon:
 
         self.use()
         sandboxes, self._sandboxes, self._app = self._sandboxes, [], None
-        for sandbox_id in sandboxes:
-            modal.Sandbox.from_id(sandbox_id).terminate()
+        for sandbox in sandboxes:
+            # The test may have detached its handle.
+            modal.Sandbox.from_id(sandbox.object_id).terminate()
 
     def kill(self) -> None:
         """SIGKILL, as a crash would."""

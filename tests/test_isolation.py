@@ -5,7 +5,7 @@ tests/guest runs these too, so they look at the host only through `on_host`.
 
 import pytest
 
-from support import Identity, sh, unique, wait_until
+from support import Identity, sh, sleeper, unique, wait_until
 
 # CHOWN, DAC_OVERRIDE, FOWNER, FSETID, KILL, SETGID, SETUID, SETPCAP, NET_BIND_SERVICE, NET_RAW,
 # SYS_CHROOT, MKNOD, AUDIT_WRITE and SETFCAP.
@@ -57,7 +57,7 @@ def test_no_file_of_the_host_or_of_a_neighbour_is_visible(identity_daemon, box):
 
 
 def test_only_its_own_processes_are_visible(identity_daemon, box):
-    identity_daemon.create().exec("sleep", "601")
+    sleeper(identity_daemon.create())
     next(iter(box.exec("sh", "-c", "echo; read line").stdout))
     assert box.exec("ps", "-o", "args").stdout.read().splitlines()[1:] == [
         "sandlot-agent",

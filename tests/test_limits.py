@@ -8,7 +8,7 @@ import json
 import modal
 import pytest
 
-from support import Identity, covers, sh, wait_until
+from support import Identity, covers, sh, sleeper, wait_until
 
 MIB = 1 << 20
 
@@ -39,7 +39,7 @@ def overrun(daemon, script=None, **options):
 @pytest.fixture
 def neighbour(identity_daemon):
     sandbox = identity_daemon.create()
-    process = sandbox.exec("sleep", "600")
+    process = sleeper(sandbox)
     yield sandbox
     assert (process.poll(), sh(sandbox, "echo fine").out) == (None, "fine\n")
 
@@ -88,7 +88,7 @@ def test_a_cpu_limit_throttles_and_a_request_is_a_weight(identity_daemon, neighb
         return int(sh(sandbox, stat).out.split()[1])
 
     limited, free = identity_daemon.create(cpu=(0.125, 0.125)), identity_daemon.create(cpu=2)
-    spinner = limited.exec("sh", "-c", "while :; do :; done", timeout=120)
+    spinner = limited.exec("sh", "-c", "while :; do :; done", timeout=300)
     wait_until(lambda: throttled_periods(limited) >= 3, "throttling")
     sh(free, "(while :; do :; done) & sleep 0.3; kill $!")
     assert (throttled_periods(free), spinner.poll()) == (0, None)

@@ -8,7 +8,7 @@ import os
 import modal
 import pytest
 
-from support import busybox_tar, processes_with, sh, unique, wait_until
+from support import busybox_tar, processes_with, sh, sleeper, unique, wait_until
 
 
 def leftovers(daemon, sandbox):
@@ -61,7 +61,7 @@ def test_ignored_signals_and_stopped_processes_do_not_hold_off_the_end(identity_
 
 def test_killing_everything_reaches_only_the_sandboxs_own_processes(identity_daemon):
     sandbox, neighbour = identity_daemon.create(), identity_daemon.create()
-    own, other = sandbox.exec("sleep", "600"), neighbour.exec("sleep", "600")
+    own, other = sleeper(sandbox), sleeper(neighbour)
     sh(sandbox, "grep -q sandlot-agent /proc/1/cmdline && kill -9 -1")
     assert (own.wait(), other.poll(), sandbox.poll()) == (137, None, None)
     assert_ends_cleanly(identity_daemon, sandbox)

@@ -4,7 +4,7 @@ import modal
 import pytest
 from modal_proto import api_pb2
 
-from support import sh, unique
+from support import sh, sleeper, unique
 from support.cookbook import ENDINGS
 
 AFTER_THE_START = [ending for ending in ENDINGS if ending.running_exec != "never starts"]
@@ -50,7 +50,7 @@ def test_a_rule_ends_a_sandbox_for_each_reason(daemon, load, ending):
 @pytest.mark.parametrize("ending", AFTER_THE_START, ids=lambda ending: ending.reason)
 def test_kill_ends_a_sandbox_under_a_running_command(daemon, ending):
     sb = daemon.create()
-    sleep = sb.exec("sleep", "600")
+    sleep = sleeper(sb)
     daemon.cli("kill", sb.object_id, "--reason", ending.reason)
     assert sb.poll() == ending.code
     assert outcome(sleep.wait) == ending.running_exec.replace("error", "ConflictError")

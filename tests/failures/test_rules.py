@@ -3,7 +3,7 @@
 import modal
 import pytest
 
-from support import BUSYBOX, REPO, sh, unique
+from support import BUSYBOX, REPO, sh, unique, wait_until
 from support.cookbook import SAMPLE_RULES
 
 EXAMPLES = REPO / "examples/faults"
@@ -78,7 +78,8 @@ def test_imposed_limits_are_real_and_marked(daemon, load):
     load('limits = { memory = "64MiB", cpu = 0.1, timeout = "10m" }')
     sb = daemon.create(timeout=3600, memory=(256, 512))
     assert sh(sb, "head -n 1 /proc/meminfo").out.split()[1] == "65536"
-    sh(sb, "dd if=/dev/zero of=/dev/null bs=1M count=2000")
+    sb.exec("sh", "-c", "while :; do :; done")
+    wait_until(lambda: daemon.explain(sb)["throttled_seconds"], "throttling")
     daemon.advance("10m")
     account = daemon.explain(sb)
     assert (account["termination_reason"], account["injected"]) == ("timeout", True)

@@ -38,23 +38,28 @@ def test_retries_cover_timeouts_and_follow_the_clock(python_daemon):
     def stall():
         import time
 
-        print("stalling")
+        print("stalling", flush=True)
         time.sleep(1000)
 
-    def advance_and_poll():
-        python_daemon.advance("601s")
-        try:
-            call.get(timeout=0.3)
-        except FunctionTimeoutError:
-            return True
-        except TimeoutError:
-            return False
+    def is_stalling(attempts: int) -> bool:
+        ids = [each["id"] for each in containers_of(python_daemon, stall)]
+        printed = [(explain(python_daemon, each)["main"] or {}).get("stdout_end") for each in ids]
+        return printed == ["stalling\n"] * attempts
+
+    def reasons():
+        return [each["termination_reason"] for each in containers_of(python_daemon, stall)]
 
     with app.run():
         call = stall.spawn()
-        wait_until(advance_and_poll, "the last attempt to time out")
-        reasons = [each["termination_reason"] for each in containers_of(python_daemon, stall)]
-    assert reasons == ["timeout", "timeout"]
+        wait_until(lambda: is_stalling(1), "the first attempt")
+        python_daemon.advance("601s")
+        python_daemon.advance("50s")
+        wait_until(lambda: is_stalling(2), "the second attempt")
+        python_daemon.advance("601s")
+        with pytest.raises(FunctionTimeoutError):
+            call.get()
+        wait_until(lambda: all(reasons()), "the containers to end")
+        assert reasons() == ["timeout", "timeout"]
 
 
 def test_a_preempted_input_runs_again(samples, python_daemon):

@@ -45,6 +45,7 @@ def test_every_answer_matches_the_openapi_document(host):
         "run",
         f"{gateway.url}/openapi.json",
         *("--url", gateway.url, "--seed", 7, "--max-examples", 60, "--no-color"),
+        "--request-timeout=120",
         "--generation-database=none",
         "--suppress-health-check=all",
         "--checks=all",

@@ -1,8 +1,11 @@
 """The methods of `modal.Image`, the build cache, and what a build shows."""
 
+import os
+import signal
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 
 import modal
 import pytest
@@ -18,6 +21,21 @@ BUILD_AND_READ = """
     sb = modal.Sandbox.create("cat", "/rolled", app=app, image=image)
     print(sb.stdout.read())
 """
+
+
+def pause(marker: str) -> str:
+    """A command that stands still until it is killed. It never forks, so `marker` is unique."""
+    return f"sh -c 'kill -STOP $$' {marker}"
+
+
+@contextmanager
+def paused(marker: str):
+    """Waits for a step to reach its `pause`, and lets it go on afterwards."""
+    [pid] = wait_until(lambda: processes_with(marker), "the step to start")
+    try:
+        yield
+    finally:
+        os.kill(pid, signal.SIGKILL)
 
 
 @covers("Image.run_commands", "Image.env", "Image.workdir", evidence="docs")
@@ -98,23 +116,20 @@ def test_identical_builds_in_one_daemon_run_once(host):
 
 def test_identical_builds_in_two_daemons_run_once(host):
     marker = unique()
-    script = BUILD_AND_READ.format(command=f"sh -c 'sleep 600; :' {marker}; {ROLL}")
+    script = BUILD_AND_READ.format(command=f"{pause(marker)}; {ROLL}")
     first, second = host.serve(), host.serve()
     with ThreadPoolExecutor(2) as pool:
         results = [pool.submit(first.python, script)]
-        [step] = wait_until(lambda: processes_with(marker), "the step to start")
-        results.append(pool.submit(second.python, script))
-        try:
+        with paused(marker):
+            results.append(pool.submit(second.python, script))
             wait_until(lambda: "waiting for the same work" in second.log(), "the second to wait")
-        finally:
-            subprocess.run(["kill", "-KILL", str(step)], check=True)
         assert results[0].result().out == results[1].result().out
     assert "building:" not in second.log()
 
 
 def test_a_kill_in_mid_build_leaves_the_store_usable(host):
     marker = unique()
-    script = BUILD_AND_READ.format(command=f"{ROLL}; sh -c 'sleep 2; :' {marker}")
+    script = BUILD_AND_READ.format(command=f"{ROLL}; {pause(marker)}; :")
     doomed = host.serve()
     client = subprocess.Popen([sys.executable, host.write("build.py", script)], env=doomed.env)
     try:
@@ -124,7 +139,11 @@ def test_a_kill_in_mid_build_leaves_the_store_usable(host):
         client.kill()
         client.wait()
     wait_until(lambda: not processes_with(marker), "the step to end")
-    assert len(host.serve().python(script).out.strip()) == 36
+    with ThreadPoolExecutor(1) as pool:
+        again = pool.submit(host.serve().python, script)
+        with paused(marker):
+            assert not again.done()
+        assert len(again.result().out.strip()) == 36
 
 
 @covers("Image.run_commands(secrets=)", evidence="tested")
@@ -142,7 +161,12 @@ def test_a_build_secret_reaches_only_its_own_step(daemon):
 
     error = build_error(daemon, uncached().run_commands("echo is $TOKEN; false", secrets=secrets))
     assert "is ***" in error and value not in error + daemon.log()
-    assert subprocess.run(["grep", "-rqF", value, daemon.home / "images"]).returncode == 1
+
+    def is_stored(text: str) -> bool:
+        # Its exit code would also tell of files that the daemon removes meanwhile.
+        return bool(daemon.run("grep", "-rlF", text, daemon.home / "images", check=False).out)
+
+    assert is_stored(f"{len(value)} plain") and not is_stored(value)
 
 
 def test_the_hosts_mirror_settings_reach_a_step_and_stay_out_of_the_image(host):
@@ -180,16 +204,16 @@ def test_logs_are_live_and_only_under_enable_output(daemon, tmp_path):
         base = modal.Image.from_registry("test-busybox").run_commands("echo {marker} quiet")
         base.build(app)
         with modal.enable_output():
-            base.run_commands("echo $((6 * 7))nd; sh -c 'sleep 600; :' {marker}; :").build(app)
+            base.run_commands("echo $((6 * 7))nd; {pause(marker)}; :").build(app)
     """
     shown = tmp_path / "shown"
     command = [sys.executable, "-u", daemon.host.write("live.py", script)]
-    with shown.open("w") as file, subprocess.Popen(command, env=daemon.env, stdout=file) as client:
-        [step] = wait_until(lambda: processes_with(marker), "the step to start")
-        try:
-            wait_until(lambda: "42nd" in shown.read_text(), "the output of a running step")
-        finally:
-            subprocess.run(["kill", "-KILL", str(step)], check=True)
+    with (
+        shown.open("w") as file,
+        subprocess.Popen(command, env=daemon.env, stdout=file) as client,
+        paused(marker),
+    ):
+        wait_until(lambda: "42nd" in shown.read_text(), "the output of a running step")
     assert client.returncode == 0 and "quiet" not in shown.read_text()
 
 

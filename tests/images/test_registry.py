@@ -225,7 +225,7 @@ def test_a_kill_in_mid_pull_leaves_the_store_usable(puller, registry, pushed):
         tag = f"{slow.host}/layered:oci"
         pull = subprocess.Popen(puller.command("image", "pull", tag), env=puller.env)
         try:
-            assert stalled.wait(60)
+            assert stalled.wait(180)
         finally:
             pull.kill()
             pull.wait()

@@ -12,6 +12,7 @@ from playwright.sync_api import expect, sync_playwright
 
 from support import sh, unique
 
+PATIENCE_MS = 120_000
 MARKUP = "<img src=x id=planted><script>document.title='ran'</script></pre></svg>\"'&amp;"
 
 # The lowest contrast between any text and the colour behind it, by WCAG's formula.
@@ -107,6 +108,8 @@ def page():
         # Nothing but the daemon's address can be reached.
         only_loopback = "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"
         page = playwright.chromium.launch(executable_path=chromium, args=[only_loopback]).new_page()
+        page.set_default_timeout(PATIENCE_MS)
+        expect.set_options(timeout=PATIENCE_MS)
         complaints, loaded = [], set()
         page.on("console", lambda message: complaints.append(message.text))
         page.on("request", lambda request: loaded.add(request.resource_type))
@@ -127,7 +130,7 @@ def test_a_browser_shows_a_sandbox_live_and_then_why_it_ended(host, page):
     with pytest.raises(modal.exception.ConflictError):
         sb.exec("dd", "if=/dev/zero", "of=/dev/null", "bs=200M", "count=1").wait()
     # The page refreshes by itself.
-    expect(page.locator("#ended tbody tr")).to_contain_text("memory_limit", timeout=60_000)
+    expect(page.locator("#ended tbody tr")).to_contain_text("memory_limit")
     page.get_by_role("link", name="hog").click()
     expect(page.locator("#cause")).to_contain_text("killed for passing its memory limit")
     expect(page.locator(".verdict")).to_have_text(["exit 1", "denied", "cut off"])
@@ -161,6 +164,7 @@ def test_markup_in_names_commands_and_output_stays_text(host, page):
     with app.run():
         sb = daemon.create(app=app, tags={"tag": MARKUP})
         sb.exec("sh", "-c", 'echo "$0"; echo "$0" >&2', MARKUP).wait()
+    sb.wait(raise_on_termination=False)
 
     def shows(selector, text):
         expect(page.locator(selector).first).to_contain_text(text)

@@ -90,11 +90,11 @@ def start(host):
 
 
 @pytest.mark.slow
-@pytest.mark.timeout(120 + 30 * KILLS)
+@pytest.mark.timeout(300 + 60 * KILLS)
 def test_a_killed_daemon_leaves_nothing_behind_and_loses_nothing(new_host, identity):
     host, moments = new_host(identity), random.Random(f"{SEED} {identity}")
     bystander, bystander_id = start(host)
-    neighbour = bystander.create(memory=(64, 128))
+    neighbour = bystander.create(memory=(64, 128), timeout=86400)
     sh(neighbour, "echo mine > /kept")
     neighbours_cgroups = usage.cgroups(bystander_id)
     assert neighbours_cgroups

@@ -73,7 +73,9 @@ def place(request):
 @pytest.fixture
 def daemon(place):
     daemon = place[0].use()
-    neighbour = daemon.create()
+    neighbour = daemon.create(timeout=3600)
+    # Tests count the daemon's descriptors, and a sandbox gets its own only as it starts.
+    sh(neighbour, "true")
     yield daemon
     assert sh(neighbour, "echo still here").out == "still here\n"
     daemon.end_test()

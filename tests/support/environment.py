@@ -50,6 +50,9 @@ def point_sdk_at(variables: dict[str, str]) -> None:
         client._Client._client_from_env = None
 
 
+# Tests assert on the modes of files, and borrowed accounts have to read them.
+os.umask(0o022)
+
 # The SDK reads its profile when it is imported, so this has to come first.
 _current: dict[str, str] = {}
 os.environ.update(_BASE_ENV)

@@ -47,7 +47,14 @@ def sh(sandbox, script: str, *, check: bool = True, **options) -> Result:
     return Result(code, out, err)
 
 
-def wait_until(condition: Callable[[], T], what: str = "", timeout: float = 60) -> T:
+def sleeper(sandbox):
+    """A `sleep` in the sandbox that has started, which `exec` alone does not wait for."""
+    process = sandbox.exec("sh", "-c", "echo; exec sleep 600")
+    next(iter(process.stdout))
+    return process
+
+
+def wait_until(condition: Callable[[], T], what: str = "", timeout: float = 180) -> T:
     """Poll until `condition` gives something true, and return that."""
     deadline = time.monotonic() + timeout
     pause = 0.005

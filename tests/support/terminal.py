@@ -3,6 +3,7 @@
 import shlex
 from pathlib import Path
 
+from support.daemon import unique
 from support.processes import run, wait_until
 
 
@@ -11,7 +12,8 @@ class Terminal:
 
     def __init__(self, command: list[object], env: dict[str, str], folder: Path):
         self._env = env
-        self._socket = folder / "tmux.sock"
+        # A server that was told to end may still hold its socket.
+        self._socket = folder / unique("tmux")
         # The trap keeps the shell alive through Ctrl-C, without the command inheriting that.
         script = f'trap : INT; {shlex.join(map(str, command))}; echo "[exit $?]"; sleep 600'
         self._tmux("new-session", "-d", "-x", 120, "-y", 50, "-c", folder, "sh", "-c", script)

@@ -11,7 +11,7 @@ from modal.exception import (
     SandboxTimeoutError,
 )
 
-from support import covers, sdk, sh, unique, wait_until
+from support import covers, sdk, sh, sleeper, unique, wait_until
 
 HOG = "dd if=/dev/zero of=/dev/null bs=200M count=1"
 
@@ -83,7 +83,7 @@ def test_while_terminate_takes_its_time_poll_is_none_and_exec_conflicts(api, hos
 
 
 def test_an_exec_dies_with_its_sandbox(api, sb):
-    process = sb.exec("sleep", "600")
+    process = sleeper(sb)
     api.Sandbox.from_id(sb.object_id).terminate()
     assert process.wait() == 137
 

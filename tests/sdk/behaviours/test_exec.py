@@ -60,16 +60,25 @@ def test_a_missing_workdir_gives_128(create):
 
 
 @covers("Sandbox.exec(timeout=)", evidence="sdk reported unknown")
-def test_a_timeout_kills_the_process_group_and_keeps_the_rest(sb):
+def test_a_timeout_kills_the_process_group_and_keeps_the_rest(daemon, create):
+    sb = create(timeout=3600)
     script = "echo kept > /tmp/file; setsid sleep 601 & sleep 602 & echo early; sleep 603"
-    process = sb.exec("sh", "-c", script, timeout=3)
-    assert process.stdout.read() == "early\n"
-    # The SDK's own clock gives -1, and the server's kill 137. As on Modal, either may come first.
-    assert process.wait() in (-1, 137)
+    process = sb.exec("sh", "-c", script, timeout=500)
+    wait_until(lambda: all(runs(sb, f"sleep {seconds}") for seconds in (601, 602, 603)))
+    daemon.advance("501s")
 
+    assert (process.stdout.read(), process.wait()) == ("early\n", 137)
     wait_until(lambda: not runs(sb, "sleep 602") and not runs(sb, "sleep 603"))
     assert runs(sb, "sleep 601")
     assert sh(sb, "cat /tmp/file").out == "kept\n"
+
+
+def test_a_timeout_that_really_passes_ends_the_stream_and_the_wait(sb):
+    process = sb.exec("sleep", "600", timeout=1)
+    assert process.stdout.read() == ""
+    # The SDK's own clock gives -1, and the server's kill 137. As on Modal, either may come first.
+    assert process.wait() in (-1, 137)
+    wait_until(lambda: not runs(sb, "sleep 600"))
 
 
 def test_a_timeout_of_zero_is_no_limit(sb):

@@ -45,7 +45,7 @@ def test_probing_stops_after_five_minutes_and_the_sandbox_runs_on(daemon, create
     sb = create(readiness_probe=modal.Probe.with_exec("test", "-e", "/tmp/up"), timeout=3600)
     sh(sb, "true")
     daemon.advance("6m")
-    sh(sb, "sleep 0.3; touch /tmp/up")
+    sh(sb, "touch /tmp/up")
     with pytest.raises(modal.exception.TimeoutError):
         sb.wait_until_ready(timeout=1)
     assert sb.poll() is None
@@ -138,6 +138,7 @@ def test_events_count_each_execs_bytes(sb):
     done.stdin.drain()
     done.stdout.read(), done.stderr.read(), done.wait()
     sb.exec("sleep", "600")
+    wait_until(lambda: all(event.started_at for event in sb.events.fetch()), "the start")
 
     first, second = sb.events.fetch(event_type="exec")
     assert (first.exit_code, first.bytes_in, first.bytes_stdout, first.bytes_stderr) == (3, 4, 4, 6)

@@ -12,6 +12,8 @@ VENV := .build/venv/bin
 export SANDLOT_BIN := $(TARGET)/debug/sandlot
 # One folder for the embedded agent, which each set of features would otherwise build anew.
 export SANDLOT_AGENT_TARGET_DIR ?= $(TARGET)/embedded
+# Without cached bytecode, each worker of each run would rewrite every test's asserts.
+unexport PYTHONDONTWRITEBYTECODE
 PYTEST_FLAGS := -q -n $(WORKERS) --dist loadfile --durations 5
 
 .PHONY: help release install wheel demo test test-full bench soak lint format

@@ -101,7 +101,7 @@ def test_the_users_modal_profile_does_not_take_calls_elsewhere(bare):
     """
     script = "import modal; print(modal.App.lookup('a', create_if_missing=True).app_id)"
     env = {"MODAL_CONFIG_PATH": str(bare.write("modal.toml", profile))}
-    assert bare.run_python(script, env=env).out.startswith("ap-")
+    assert bare.cli("run", "--", sys.executable, "-c", script, env=env).out.startswith("ap-")
 
 
 def test_the_command_keeps_the_users_limit_on_open_files(new_host):

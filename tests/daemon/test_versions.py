@@ -1,5 +1,7 @@
 """Clients outside the tested range of versions."""
 
+import sys
+
 import pytest
 from grpclib import GRPCError
 
@@ -22,7 +24,7 @@ def claiming(version: str) -> str:
 
 @pytest.mark.parametrize(("version", "warnings"), [("1.7.1", 0), ("1.7.2", 1), ("2.0.0.dev1", 1)])
 def test_a_newer_client_works_and_is_warned_once(daemon, version, warnings):
-    _, out, err = daemon.python(claiming(version))
+    _, out, err = daemon.run(sys.executable, daemon.host.write("claim.py", claiming(version)))
     assert out == "ran\nran\n"
     assert err.count("sandlot knows Modal's Python SDK up to 1.7.1") == warnings
 

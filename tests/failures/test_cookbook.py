@@ -3,12 +3,12 @@
 import json
 import os
 import re
-import sys
 
 import pytest
 
 from support import BINARY, REPO
 from support.cookbook import ENDINGS, RECIPES
+from support.warm import warm_python
 
 each_recipe = pytest.mark.parametrize("recipe", RECIPES, ids=lambda recipe: recipe.title)
 
@@ -35,7 +35,7 @@ def without_measurements(text):
 
 def follow(reader, recipe, language, interpreter, file_name):
     script = reader.write(file_name, recipe.program(language))
-    result = reader.cli("run", "--fail-on-leak", *recipe.options, "--", interpreter, script)
+    result = reader.cli("run", "--fail-on-leak", *recipe.options, "--", *interpreter, script)
     assert result.out.splitlines() == recipe.prints(language) != []
 
     shown = without_measurements(recipe.blocks["text"])
@@ -45,13 +45,13 @@ def follow(reader, recipe, language, interpreter, file_name):
 
 @each_recipe
 def test_python(reader, recipe):
-    follow(reader, recipe, "python", sys.executable, "recipe.py")
+    follow(reader, recipe, "python", warm_python(), "recipe.py")
 
 
 @pytest.mark.slow
 @each_recipe
 def test_javascript(reader, recipe):
-    follow(reader, recipe, "js", "node", "recipe.mjs")
+    follow(reader, recipe, "js", ["node"], "recipe.mjs")
 
 
 @pytest.mark.slow

@@ -3,7 +3,6 @@
 import os
 import signal
 import subprocess
-import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
@@ -12,6 +11,7 @@ import pytest
 
 from support import covers, processes_with, refuses, sh, unique, wait_until
 from support.images import build_error, from_registry, output, uncached
+from support.warm import warm_python
 
 ROLL = "cat /proc/sys/kernel/random/uuid > /rolled"
 BUILD_AND_READ = """
@@ -131,7 +131,7 @@ def test_a_kill_in_mid_build_leaves_the_store_usable(host):
     marker = unique()
     script = BUILD_AND_READ.format(command=f"{ROLL}; {pause(marker)}; :")
     doomed = host.serve()
-    client = subprocess.Popen([sys.executable, host.write("build.py", script)], env=doomed.env)
+    client = subprocess.Popen([*warm_python(), host.write("build.py", script)], env=doomed.env)
     try:
         wait_until(lambda: processes_with(marker), "the step to start")
         doomed.kill()
@@ -207,7 +207,7 @@ def test_logs_are_live_and_only_under_enable_output(daemon, tmp_path):
             base.run_commands("echo $((6 * 7))nd; {pause(marker)}; :").build(app)
     """
     shown = tmp_path / "shown"
-    command = [sys.executable, "-u", daemon.host.write("live.py", script)]
+    command = [*warm_python(), daemon.host.write("live.py", script)]
     with (
         shown.open("w") as file,
         subprocess.Popen(command, env=daemon.env, stdout=file) as client,

@@ -19,6 +19,7 @@ from support.images import (
     tags,
     tar_of,
 )
+from support.warm import warm_python
 
 BUILD_AND_READ = """
     import modal
@@ -89,7 +90,7 @@ def test_the_cache_of_a_base_that_has_gone_is_pruned(host):
 
 def test_a_saved_store_runs_the_same_script_with_no_network(unplugged, host, new_host):
     script = host.write("script.py", BUILD_AND_READ)
-    built = host.cli("run", "--", sys.executable, script)
+    built = host.cli("run", "--", *warm_python(), script)
     assert "building:" in built.err and built.out.split()[1:] == ["/script.py"]
     host.cli("image", "save", "images.tar")
 

@@ -24,7 +24,7 @@ def suite(pytester, monkeypatch, host):
         monkeypatch.delenv(name)
     for name, value in host.env.items():
         monkeypatch.setenv(name, value)
-    monkeypatch.setenv("PYTHONPATH", str(REPO / "python"))
+    monkeypatch.setenv("PYTHONPATH", str(REPO / "python"), prepend=os.pathsep)
     monkeypatch.setenv("PYTEST_DISABLE_PLUGIN_AUTOLOAD", "1")
 
     def run(source: str, *arguments: str, before: tuple[str, ...] = ()) -> pytest.RunResult:

@@ -7,7 +7,6 @@ import re
 import secrets
 import signal
 import subprocess
-import sys
 import threading
 from collections.abc import Sequence
 from pathlib import Path
@@ -16,6 +15,7 @@ from typing import TYPE_CHECKING
 from support.busybox import BUSYBOX
 from support.environment import base_env, point_sdk_at
 from support.processes import Result, run, wait_until
+from support.warm import warm_python
 
 if TYPE_CHECKING:
     from support.host import Host
@@ -108,11 +108,11 @@ class Daemon:
     def python(self, source: str, **options) -> Result:
         """Run a script against this daemon, in a process of its own."""
         script = self.host.write(f"{unique('script').replace('-', '_')}.py", source)
-        return self.run(sys.executable, script, **options)
+        return self.run(*warm_python(), script, **options)
 
     def modal(self, *arguments: object, **options) -> Result:
         """Run the `modal` command against this daemon."""
-        return self.run(sys.executable, "-m", "modal", *arguments, **options)
+        return self.run(*warm_python(), "-m", "modal", *arguments, **options)
 
     def advance(self, duration: str) -> None:
         """Move the daemon's clock forward. Deadlines that it passes have fired on return."""

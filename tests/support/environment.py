@@ -22,6 +22,7 @@ _BASE_ENV = {
     },
     "MODAL_SERVER_URL": f"http://127.0.0.1:{_dead_end.getsockname()[1]}",
     "MODAL_CONFIG_PATH": str(BUILD_DIR / "no-such-profile.toml"),
+    "PYTHONPATH": str(REPO / "tests/support/startup"),
     "SANDLOT_BIN": str(BINARY),
     "SANDLOT_BUILD_DIR": str(BUILD_DIR),
     "SANDLOT_HOME": f"{os.devnull}/no-home-was-chosen",

@@ -15,6 +15,7 @@ from support.daemon import Daemon, unique
 from support.environment import BINARY, base_env
 from support.identity import BorrowedAccount, Identity, own_identity
 from support.processes import Result, run
+from support.warm import warm_python
 
 
 class Host:
@@ -40,6 +41,7 @@ class Host:
         self.home = home or self.folder / "home"
         self.env = base_env() | {"SANDLOT_HOME": str(self.home)}
         self._launcher = [*wrap, str(BINARY)]
+        self._is_wrapped = bool(wrap)
 
         with ExitStack() as cleanup:
             cleanup.callback(_remove, self.folder)
@@ -48,7 +50,7 @@ class Host:
                 cleanup.callback(account.close)
                 self.env |= account.env
                 # The checkout may lie in a folder that only root can enter.
-                binary = shutil.copy(BINARY, self.folder / "sandlot")
+                binary = _link_or_copy(BINARY, self.folder / "sandlot")
                 self._launcher = [*wrap, *account.prefix, str(binary)]
             self.env |= env or {}
             if busybox:
@@ -84,13 +86,22 @@ class Host:
         A borrowed identity may be unable to read the interpreter: use `Daemon.python` there.
         """
         script = self.write(f"{unique('script').replace('-', '_')}.py", source)
-        return self.cli("run", *run_options, "--", sys.executable, script, **options)
+        python = [sys.executable] if self._is_wrapped else warm_python()
+        return self.cli("run", *run_options, "--", *python, script, **options)
 
     def serve(self, *options: object, env: dict[str, str] | None = None, port: int = 0) -> Daemon:
         """Start `sandlot serve OPTIONS`, and point this process's SDK at it."""
         daemon = Daemon(self, options, self.env | (env or {}), port)
         self._cleanup.callback(daemon.stop)
         return daemon.use()
+
+
+def _link_or_copy(source: Path, target: Path) -> Path:
+    try:
+        target.hardlink_to(source)
+    except OSError:  # They lie on different filesystems.
+        shutil.copy(source, target)
+    return target
 
 
 def _remove(folder: Path) -> None:

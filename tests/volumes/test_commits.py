@@ -9,8 +9,8 @@ from modal.exception import ConflictError, InvalidError
 from support import Identity, sh, wait_until
 from support.volumes import new_volume, paths, read, texts, upload
 
-DESCRIBE = """cd {}; find . -mindepth 1 | sort | while read path; do
-    stat -c '%N %F %a %u' $path; [ -f $path -a ! -L $path ] && cat $path; done; true"""
+DESCRIBE = """cd /v; find . -mindepth 1 | sort | xargs -r stat -c '%N %F %a %u'
+    find . -type f | sort | xargs -r head -v -c 1000000"""
 
 
 def busy_sandbox(daemon, volume):
@@ -55,10 +55,10 @@ def test_after_any_changes_a_new_mount_shows_what_the_writer_saw(daemon, seed):
         writer = busy_sandbox(daemon, volume)
         for finish in (commit, commit, commit, end):
             steps = "\n".join(random_step(rng) for _ in range(12))
-            expected = sh(writer, f"cd /v\n{steps}\n{DESCRIBE.format('/v')}").out
+            expected = sh(writer, f"cd /v\n{steps}\n{DESCRIBE}").out
             finish(writer)
             reader = daemon.create(volumes={"/v": volume})
-            assert sh(reader, DESCRIBE.format("/v")).out == expected, steps
+            assert sh(reader, DESCRIBE).out == expected, steps
 
 
 @pytest.mark.parametrize("finish", [commit, end])

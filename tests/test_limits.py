@@ -8,13 +8,9 @@ import json
 import modal
 import pytest
 
-from support import Identity, covers, sh, sleeper, wait_until
+from support import Identity, covers, hog, sh, sleeper, wait_until
 
 MIB = 1 << 20
-
-
-def hog(mib):
-    return f"dd if=/dev/zero of=/dev/null bs={mib}M count=1"
 
 
 def shown(sandbox, on_v1, on_v2):

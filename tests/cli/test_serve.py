@@ -2,8 +2,6 @@
 
 import json
 import socket
-import sqlite3
-from contextlib import closing
 
 import modal
 import pytest
@@ -41,17 +39,6 @@ def test_a_port_in_use_is_named_with_the_fix(new_host):
         code, _, err = new_host(busybox=False).cli("serve", "--listen", address, check=False)
     assert code == 1
     assert address in err and "--listen" in err
-
-
-def test_state_of_a_newer_format_is_refused(new_host):
-    host = new_host(busybox=False)
-    host.cli("run", "--", "true")
-    with closing(sqlite3.connect(host.home / "state.db")) as state:
-        assert state.execute("pragma user_version").fetchone()[0] > 0
-        state.execute("pragma user_version = 9999")
-    code, _, err = host.cli("run", "--", "true", check=False)
-    assert code == 125
-    assert "9999" in err
 
 
 def test_apps_and_secrets_outlive_the_daemon_unless_it_is_fresh(host):

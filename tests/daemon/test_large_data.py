@@ -1,11 +1,11 @@
 """The daemon's memory does not grow with what passes through it."""
 
 import filecmp
-import random
 
 import pytest
 
 from support import sh
+from support.volumes import write_gibibyte
 
 MIB = 1 << 20
 
@@ -33,9 +33,7 @@ def test_unread_output_spills_to_disk_and_comes_back_whole(watched):
 def test_a_file_of_1_gib_goes_into_a_sandbox_and_out_again(host, watched):
     sb, growth = watched
     sent, received = host.folder / "sent", host.folder / "received"
-    block = random.Random(1).randbytes(MIB - 4)
-    with sent.open("wb") as file:
-        file.writelines(n.to_bytes(4) + block for n in range(1024))
+    write_gibibyte(sent)
 
     sb.filesystem.copy_from_local(sent, "/data/file")
     assert sb.filesystem.stat("/data/file").size == 1024 * MIB

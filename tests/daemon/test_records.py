@@ -41,10 +41,11 @@ def test_another_daemon_finds_a_sandbox_only_once_it_has_ended(host):
 def test_a_home_of_a_newer_format_is_refused_and_left_alone(host):
     host.cli("run", "--", "true")
     with closing(sqlite3.connect(host.home / "state.db")) as db:
-        db.execute("PRAGMA user_version = 99")
+        assert db.execute("PRAGMA user_version").fetchone()[0] > 0
+        db.execute("PRAGMA user_version = 9999")
     before = (host.home / "state.db").read_bytes()
 
     refused = host.cli("run", "--", "true", check=False)
-    assert refused.code == 125 and "upgrade sandlot" in refused.err
+    assert refused.code == 125 and "9999" in refused.err and "upgrade sandlot" in refused.err
     assert (host.home / "state.db").read_bytes() == before
     assert list((host.home / "daemons").iterdir()) == []

@@ -80,6 +80,7 @@ def trials(python_host):
                 # Otherwise a library of Harbor's downloads its price list when imported.
                 "LITELLM_LOCAL_MODEL_COST_MAP": "True",
             },
+            timeout=1800,
         )
         print(ran.out, ran.err)
         sandboxes = json.loads((host.folder / "report.json").read_text())["sandboxes"]

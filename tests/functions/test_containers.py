@@ -11,7 +11,7 @@ from support.functions import PROGRAMS
 
 
 def explain(daemon, task_id):
-    return json.loads(daemon.cli("explain", task_id.replace("ta-", "sb-"), "--json").out)
+    return daemon.explain(task_id.replace("ta-", "sb-"))
 
 
 def containers_of(daemon, function):

@@ -1,6 +1,5 @@
 """However a command ends, the answer is a 200 that says how."""
 
-import json
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -84,7 +83,7 @@ def test_a_cpu_limit_slows_a_command_down(daemon, gateway):
     box = gateway.create(cpu=[0.05, 0.05])
     assert gateway.exec(box, "while :; do :; done", timeout=3)["timed_out"]
     # Unlimited, the loop would take up to 3 s of CPU. Load on the host can only lower this.
-    assert 0 < json.loads(daemon.cli("explain", box, "--json").out)["cpu_seconds"] < 0.5
+    assert 0 < daemon.explain(box)["cpu_seconds"] < 0.5
 
 
 def test_output_past_a_mebibyte_is_cut_and_flagged(gateway, box):

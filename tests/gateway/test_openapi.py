@@ -1,6 +1,5 @@
 """Schemathesis holds the gateway to the document that it serves."""
 
-import json
 import re
 import sys
 from pathlib import Path
@@ -59,4 +58,4 @@ def test_every_answer_matches_the_openapi_document(host):
         },
     )
     assert re.search(r"Tested: 4\b", result.out), result.out
-    assert len(json.loads(daemon.cli("explain", live, "--json").out)["execs"]) > 20
+    assert len(daemon.explain(live)["execs"]) > 20

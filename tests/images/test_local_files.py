@@ -2,8 +2,6 @@
 
 import hashlib
 import os
-import re
-from pathlib import Path
 
 import pytest
 
@@ -66,15 +64,11 @@ def test_later_steps_see_copied_files_and_snapshots_keep_mounted_ones(daemon, tm
     assert output(daemon, snapshot, "cat /built /mounted") == "locallocal"
 
 
-def peak_memory(pid: int) -> int:
-    return int(re.search(r"VmHWM:\s+(\d+)", Path(f"/proc/{pid}/status").read_text())[1]) << 10
-
-
 @pytest.mark.parametrize("mebibytes", [5, pytest.param(512, marks=pytest.mark.slow)])
 def test_a_large_file_streams_to_disk(host, mebibytes):
     daemon = host.serve()
     daemon.create()
-    before = peak_memory(daemon.pid)
+    before = daemon.peak_memory()
     block, digest, path = os.urandom(1 << 20), hashlib.md5(), host.folder / "large"
     with path.open("wb") as file:
         for _ in range(mebibytes):
@@ -82,4 +76,4 @@ def test_a_large_file_streams_to_disk(host, mebibytes):
             digest.update(block)
     sandbox = daemon.create(image=from_registry().add_local_file(path, "/large"))
     assert sh(sandbox, "md5sum /large").out.split()[0] == digest.hexdigest()
-    assert peak_memory(daemon.pid) - before < 64 << 20
+    assert daemon.peak_memory() - before < 64 << 20

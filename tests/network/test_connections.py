@@ -1,6 +1,5 @@
 """How allowed connections behave, how many there can be, and what is recorded of them."""
 
-import json
 import random
 import socket
 import time
@@ -17,7 +16,7 @@ MAX_CONNECTIONS = 1024
 
 
 def attempts(daemon, sb) -> list[tuple[str, int, bool, str]]:
-    record = json.loads(daemon.cli("explain", sb.object_id, "--json").out)
+    record = daemon.explain(sb)
     return [
         (row["host"], row["port"], row["allowed"], row["rule"]) for row in record["connections"]
     ]

@@ -1,9 +1,7 @@
 """`sb.filesystem`, which the static tool serves in any image."""
 
-import io
 import os
 import stat
-import tarfile
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -12,6 +10,7 @@ import pytest
 from modal import exception as errors
 
 from support import covers, sdk, sh, unique, wait_until
+from support.images import member, tar_of
 
 pytestmark = sdk(since="1.4.3")
 
@@ -124,11 +123,8 @@ def test_each_failure_has_its_own_exception(sb, files):
 
 
 def test_it_works_in_an_image_with_no_programs(daemon):
-    archive = io.BytesIO()
-    with tarfile.open(fileobj=archive, mode="w") as tar:
-        tar.addfile(tarfile.TarInfo("only"))
     tag = unique()
-    daemon.cli("image", "import", tag, daemon.host.write(f"{tag}.tar", archive.getvalue()))
+    daemon.cli("image", "import", tag, daemon.host.write(f"{tag}.tar", tar_of(member("only"))))
     files = daemon.create(image=modal.Image.from_registry(tag)).filesystem
 
     files.write_text("text", "/only")

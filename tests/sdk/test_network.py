@@ -12,7 +12,8 @@ import modal
 import pytest
 from modal.exception import InvalidError, SandboxTimeoutError
 
-from support import SDK_VERSION, covers, sh, wait_until
+from support import SDK_VERSION, covers, sh
+from support.mocks import wait_for_listener
 
 pytestmark = pytest.mark.filterwarnings("ignore::modal.exception.DeprecationError")
 
@@ -21,7 +22,7 @@ SERVER = ["sh", "-c", "echo served > /tmp/index.html; exec httpd -f -p 8080 -h /
 
 def serve(daemon, **options):
     sb = daemon.create(*SERVER, **options)
-    wait_until(lambda: ":8080 " in sh(sb, "netstat -ltn").out, "the server to listen")
+    wait_for_listener(sb, 8080)
     return sb
 
 

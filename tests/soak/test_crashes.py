@@ -60,7 +60,7 @@ def crash(daemon, activity: str, delay: float) -> list[dict]:
 def check(daemon, fact: dict) -> None:
     match fact:
         case {"kind": "sandbox", "id": sandbox_id}:
-            record = json.loads(daemon.cli("explain", sandbox_id, "--json").out)
+            record = daemon.explain(sandbox_id)
             assert record["termination_reason"] == "platform_error"
         case {"kind": "secret", "name": name}:
             secrets = [modal.Secret.from_name(name)]

@@ -6,7 +6,7 @@ from support.environment import BINARY, BUILD_DIR, REPO, base_env
 from support.host import Host
 from support.identity import Identity, available_identities
 from support.markers import BACKEND, SDK_VERSION, covers, refuses, sdk, warns
-from support.processes import Result, processes_with, run, sh, sleeper, wait_until
+from support.processes import Result, hog, processes_with, run, sh, sleeper, wait_until
 
 __all__ = [
     "BACKEND",
@@ -23,6 +23,7 @@ __all__ = [
     "base_env",
     "busybox_tar",
     "covers",
+    "hog",
     "processes_with",
     "refuses",
     "run",

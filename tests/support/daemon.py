@@ -9,9 +9,9 @@ import signal
 import subprocess
 import threading
 from collections.abc import Sequence
-from pathlib import Path
 from typing import TYPE_CHECKING
 
+from support import usage
 from support.busybox import BUSYBOX
 from support.environment import base_env, point_sdk_at
 from support.processes import Result, run, wait_until
@@ -119,13 +119,13 @@ class Daemon:
         self.cli("clock", "advance", duration)
 
     def explain(self, sandbox) -> dict:
-        """What `sandlot explain --json` says of a sandbox."""
-        return json.loads(self.cli("explain", sandbox.object_id, "--json").out)
+        """What `sandlot explain --json` says of a sandbox, given as a handle or an id."""
+        sandbox_id = getattr(sandbox, "object_id", sandbox)
+        return json.loads(self.cli("explain", sandbox_id, "--json").out)
 
     def peak_memory(self) -> int:
         """The most bytes that the daemon has had in memory at once."""
-        status = Path(f"/proc/{self.pid}/status").read_text()
-        return int(re.search(r"VmHWM:\s*(\d+) kB", status)[1]) * 1024
+        return usage.status(self.pid, "VmHWM") * 1024
 
     def end_test(self) -> None:
         """Terminate what `create` made, so that a shared daemon does not fill up."""

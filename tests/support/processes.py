@@ -47,6 +47,11 @@ def sh(sandbox, script: str, *, check: bool = True, **options) -> Result:
     return Result(code, out, err)
 
 
+def hog(mebibytes: int) -> str:
+    """A shell command that fills this much memory, and then ends."""
+    return f"dd if=/dev/zero of=/dev/null bs={mebibytes}M count=1"
+
+
 def sleeper(sandbox):
     """A `sleep` in the sandbox that has started, which `exec` alone does not wait for."""
     process = sandbox.exec("sh", "-c", "echo; exec sleep 600")

@@ -1,6 +1,8 @@
 """Short ways to fill a volume and to see what it holds."""
 
 import io
+import random
+from pathlib import Path
 
 from support.daemon import unique
 
@@ -17,6 +19,13 @@ def upload(volume, files: dict[str, str | bytes], *, force: bool = False) -> Non
     with volume.batch_upload(force=force) as batch:
         for path, data in files.items():
             batch.put_file(io.BytesIO(data.encode() if isinstance(data, str) else data), path)
+
+
+def write_gibibyte(path: Path) -> None:
+    """A local file of noise, in which no two mebibytes are the same."""
+    block = random.Random(1).randbytes((1 << 20) - 4)
+    with path.open("wb") as file:
+        file.writelines(number.to_bytes(4) + block for number in range(1024))
 
 
 def read(volume, path: str) -> bytes:

@@ -14,7 +14,7 @@ import pytest
 from modal.exception import ConflictError, Error, NotFoundError
 
 from support import BUSYBOX, Identity, available_identities, sh, wait_until
-from support.volumes import new_volume, paths, texts, upload
+from support.volumes import new_volume, paths, texts, upload, write_gibibyte
 from support.wire import control
 
 MIB = 1 << 20
@@ -205,9 +205,7 @@ def test_a_commit_is_whole_or_absent_whenever_the_daemon_is_killed(host, kills):
 def test_a_file_of_1_gib_goes_into_a_volume_and_out_again(host, version):
     daemon, volume = host.serve(), new_volume(version)
     sent, received = host.folder / "sent", host.folder / "received"
-    block = random.Random(1).randbytes(MIB - 4)
-    with sent.open("wb") as file:
-        file.writelines(n.to_bytes(4) + block for n in range(1024))
+    write_gibibyte(sent)
 
     before = daemon.peak_memory()
     with volume.batch_upload() as batch:

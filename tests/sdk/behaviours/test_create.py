@@ -6,11 +6,8 @@ import modal
 import pytest
 from modal.exception import InvalidError, NotFoundError
 
-from support import BACKEND, BUSYBOX, covers, sh, unique
-
-
-def busybox() -> modal.Image:
-    return modal.Image.from_registry(BUSYBOX)
+from support import BACKEND, covers, sh, unique
+from support.images import from_registry
 
 
 def environment(sandbox, **options) -> dict[str, str]:
@@ -66,12 +63,12 @@ def test_a_long_output_of_the_main_process_arrives_whole(create):
     ],
 )
 def test_the_command_replaces_cmd_and_follows_the_entrypoint(create, entrypoint, command, output):
-    image = busybox().entrypoint(["false"]).entrypoint(entrypoint).cmd(["echo", "cmd"])
+    image = from_registry().entrypoint(["false"]).entrypoint(entrypoint).cmd(["echo", "cmd"])
     assert create(*command, image=image).stdout.read() == output
 
 
 def test_a_shell_as_entrypoint_takes_the_command_for_a_script_and_dies(create):
-    sb = create("sleep", "600", image=busybox().entrypoint(["/bin/sh"]))
+    sb = create("sleep", "600", image=from_registry().entrypoint(["/bin/sh"]))
     sb.wait()
     assert sb.returncode != 0
     assert "sleep" in sb.stderr.read()
@@ -95,20 +92,20 @@ def test_a_command_that_cannot_start_fails_after_create_has_returned(create):
     [(None, None, "/"), ("/etc", None, "/etc"), ("/etc", "/made/for/me", "/made/for/me")],
 )
 def test_the_workdir_is_the_given_one_or_the_images_or_root(create, of_image, given, expected):
-    image = busybox().workdir(of_image) if of_image else busybox()
+    image = from_registry().workdir(of_image) if of_image else from_registry()
     sb = create("sh", "-c", "pwd; exec sleep 600", image=image, workdir=given)
     assert next(iter(sb.stdout)) == sh(sb, "pwd").out == f"{expected}\n"
 
 
 @covers("Sandbox.create", evidence="docs")
 def test_commands_run_as_root_on_a_host_named_modal_whatever_user_the_image_names(create):
-    sb = create(image=busybox().dockerfile_commands("USER user"))
+    sb = create(image=from_registry().dockerfile_commands("USER user"))
     assert sh(sb, "id -u; hostname").out == "0\nmodal\n"
 
 
 @covers("Sandbox.create", evidence="docs tested")
 def test_modals_variables_are_set_and_its_credentials_are_not(create):
-    image = busybox().env({"FROM_IMAGE": "yes"})
+    image = from_registry().env({"FROM_IMAGE": "yes"})
     sb = create(image=image)
     found = environment(sb)
     assert found["FROM_IMAGE"] == "yes"
@@ -136,7 +133,7 @@ def test_the_last_source_of_a_variable_wins(create):
         return modal.Secret.from_dict(source(name, keys))
 
     sb = create(
-        image=busybox().env(source("image", "ABCDEF")),
+        image=from_registry().env(source("image", "ABCDEF")),
         secrets=[secret("first", "BCDEF"), secret("second", "CDEF")],
         env=source("env", "DEF"),
     )

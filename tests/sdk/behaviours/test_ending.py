@@ -11,9 +11,8 @@ from modal.exception import (
     SandboxTimeoutError,
 )
 
-from support import covers, sdk, sh, sleeper, unique, wait_until
-
-HOG = "dd if=/dev/zero of=/dev/null bs=200M count=1"
+from support import covers, hog, sdk, sh, sleeper, unique, wait_until
+from support.mocks import wait_for_listener
 
 
 def started(sandbox):
@@ -135,8 +134,8 @@ def test_a_write_to_stdin_restarts_the_idle_timeout(daemon, create):
 
 @covers("Sandbox.create(memory=)", evidence="docs sdk reported")
 def test_passing_the_memory_limit_ends_the_sandbox_and_passing_a_request_does_not(create):
-    assert sh(create(memory=128), HOG).code == 0
-    limited = create("sh", "-c", f"{HOG}; sleep 600", memory=(128, 128))
+    assert sh(create(memory=128), hog(200)).code == 0
+    limited = create("sh", "-c", f"{hog(200)}; sleep 600", memory=(128, 128))
     limited.wait()
     assert limited.returncode == 137
 
@@ -166,7 +165,7 @@ def test_the_lifetime_counts_from_the_start_and_not_from_create(api, host):
 def test_an_open_tunnel_connection_holds_off_the_idle_timeout(daemon, create):
     echo = ["sh", "-c", "exec nc -ll -p 7000 -e cat"]
     sb = create(*echo, unencrypted_ports=[7000], idle_timeout=100, timeout=3600)
-    wait_until(lambda: ":7000" in sh(sb, "netstat -ltn").out)
+    wait_for_listener(sb, 7000)
     with socket.create_connection(sb.tunnels()[7000].tcp_socket) as connection:
         for _ in range(2):
             connection.sendall(b"?")
@@ -181,5 +180,5 @@ def test_an_open_tunnel_connection_holds_off_the_idle_timeout(daemon, create):
 def test_an_exec_that_a_memory_kill_cuts_off_raises_and_the_next_poll_gives_137(create):
     sb = create(memory=(128, 128))
     with pytest.raises(ConflictError, match="memory limit"):
-        sb.exec("sh", "-c", HOG).wait()
+        sb.exec("sh", "-c", hog(200)).wait()
     assert sb.poll() == 137

@@ -6,9 +6,7 @@ import modal
 import pytest
 from modal.exception import ConflictError
 
-from support import covers, sdk, sh, wait_until
-
-HOG = "dd if=/dev/zero of=/dev/null bs=200M count=1"
+from support import covers, hog, sdk, sh, wait_until
 
 
 @sdk(since="1.4")
@@ -93,7 +91,7 @@ def test_a_terminating_sandbox_shows_when_it_will_be_killed(api, host):
         (["true"], {}, "exited", 0, False),
         (["false"], {}, "failed", 1, True),
         (["nope"], {}, "start_failed", 128, True),
-        (["sh", "-c", HOG], {"memory": (128, 128)}, "memory_limit", 137, True),
+        (["sh", "-c", hog(200)], {"memory": (128, 128)}, "memory_limit", 137, True),
         ([], {"timeout": 60}, "timeout", 124, True),
         ([], {"idle_timeout": 60}, "idle_timeout", 137, False),
     ],

@@ -3,9 +3,7 @@
 import modal
 import pytest
 
-from support import covers, sdk, sh, unique, wait_until
-
-HOG = "dd if=/dev/zero of=/dev/null bs=200M count=1"
+from support import covers, hog, sdk, sh, unique, wait_until
 
 
 @covers("Sandbox.snapshot_filesystem", evidence="tested unknown")
@@ -31,7 +29,7 @@ def test_a_folder_is_snapshotted_mounted_and_unmounted(sb):
 
 @sdk(since="1.6")
 @covers("Sandbox._experimental_get_exit_snapshot", evidence="docs")
-@pytest.mark.parametrize(("ending", "code"), [("exit 3", 3), (HOG, 137), ("sleep 600", 124)])
+@pytest.mark.parametrize(("ending", "code"), [("exit 3", 3), (hog(200), 137), ("sleep 600", 124)])
 def test_an_exit_snapshot_is_taken_however_the_sandbox_ends(daemon, create, ending, code):
     script = f"echo last > /file; echo written; {ending}"
     options = {"enable_exit_snapshot": True}

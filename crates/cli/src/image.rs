@@ -8,6 +8,7 @@ use anyhow::bail;
 use bytesize::ByteSize;
 use nix::sys::signal::Signal::{SIGHUP, SIGINT, SIGTERM};
 use sandlot_core::Core;
+use sandlot_core::account::words::count;
 use sandlot_image::{Image, Images, Listed, Origin, Prune, Pruned};
 
 use crate::options::StoreOptions;
@@ -155,10 +156,6 @@ fn id_line(image: &Image) -> String {
         tracing::warn!("{sentence}");
     }
     format!("{}\n", image.id)
-}
-
-fn count(number: usize, noun: &str) -> String {
-    format!("{number} {noun}{}", if number == 1 { "" } else { "s" })
 }
 
 fn table(listed: &[Listed]) -> String {

@@ -47,6 +47,13 @@ impl Kind for App {
     const ID_PREFIX: &'static str = "ap";
 }
 
+impl Object<App> {
+    /// What users and fault rules know it by: its name, or else its description.
+    pub fn title(&self) -> &str {
+        self.name.as_ref().unwrap_or(&self.body.description)
+    }
+}
+
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Environment {}
 

@@ -2,12 +2,12 @@
 
 /// Splits off a character that the end of `bytes` cuts through, to go before the next piece.
 pub fn whole_characters(bytes: &[u8]) -> (&[u8], &[u8]) {
-    let unfinished = |&start: &usize| matches!(str::from_utf8(&bytes[start..]), Err(error) if error.valid_up_to() == 0 && error.error_len().is_none());
-    bytes.split_at(
-        (bytes.len().saturating_sub(3)..bytes.len())
-            .find(unfinished)
-            .unwrap_or(bytes.len()),
-    )
+    let is_unfinished = |&start: &usize| {
+        let error = str::from_utf8(&bytes[start..]).err();
+        error.is_some_and(|error| error.valid_up_to() == 0 && error.error_len().is_none())
+    };
+    let mut last_three = bytes.len().saturating_sub(3)..bytes.len();
+    bytes.split_at(last_three.find(is_unfinished).unwrap_or(bytes.len()))
 }
 
 #[derive(Default)]

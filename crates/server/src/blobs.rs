@@ -11,14 +11,15 @@ use axum::extract::{Path, State};
 use axum::response::{IntoResponse, Response};
 use axum::routing::get;
 use futures::TryStreamExt;
+use http::Method;
 use http::header::{CONTENT_LENGTH, CONTENT_TYPE, ETAG};
-use http::{Method, StatusCode};
-use sandlot_image::{ContentHash, ErrorKind};
+use sandlot_image::ContentHash;
 use tokio_util::io::ReaderStream;
 
+use crate::Server;
+use crate::failure::{Answer, Failure};
 use crate::grpc::Call;
 use crate::tokens::same;
-use crate::{Server, web};
 
 const CHUNK_BYTES: usize = 256 << 10;
 
@@ -51,39 +52,20 @@ async fn transfer(
     method: Method,
     Path((hash, signature)): Path<(String, String)>,
     body: Body,
-) -> Response {
+) -> Answer<Response> {
     let signed = ContentHash::from_hex(&hash)
         .ok()
         .filter(|hash| same(&signature, &sign(&server, &method, hash)));
-    let Some(hash) = signed else {
-        return web::error(
-            StatusCode::UNAUTHORIZED,
-            "unauthenticated",
-            "This daemon did not issue this URL.",
-        );
-    };
-    let outcome = match method {
+    let hash =
+        signed.ok_or_else(|| Failure::unauthenticated("This daemon did not issue this URL."))?;
+    match method {
         Method::PUT => upload(&server, &hash, body).await,
         _ => download(&server, &hash).await,
-    };
-    outcome.unwrap_or_else(|error| {
-        let (status, code) = match error.kind() {
-            ErrorKind::NotFound => (StatusCode::NOT_FOUND, "not_found"),
-            ErrorKind::Invalid | ErrorKind::Unsupported => {
-                (StatusCode::BAD_REQUEST, "invalid_argument")
-            }
-            ErrorKind::Failed => (StatusCode::INTERNAL_SERVER_ERROR, "internal"),
-        };
-        web::error(status, code, &error.to_string())
-    })
+    }
 }
 
 /// The SDKs want status 200 and the content's MD5 as the ETag, as S3 gives them.
-async fn upload(
-    server: &Server,
-    hash: &ContentHash,
-    body: Body,
-) -> sandlot_image::Result<Response> {
+async fn upload(server: &Server, hash: &ContentHash, body: Body) -> Answer<Response> {
     let uploaded = server
         .core
         .images
@@ -92,7 +74,7 @@ async fn upload(
     Ok([(ETAG, format!("\"{}\"", uploaded.md5_hex))].into_response())
 }
 
-async fn download(server: &Server, hash: &ContentHash) -> sandlot_image::Result<Response> {
+async fn download(server: &Server, hash: &ContentHash) -> Answer<Response> {
     let file = server.core.images.open_file(hash).await?;
     let length = file
         .metadata()

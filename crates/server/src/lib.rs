@@ -4,6 +4,7 @@ mod blobs;
 mod control;
 mod daemon;
 mod dashboard;
+mod failure;
 mod gateway;
 mod grpc;
 mod rpc;

@@ -8,14 +8,13 @@ use axum::extract::{Path, State};
 use axum::response::{IntoResponse, Response};
 use axum::routing::get;
 use base64::prelude::{BASE64_URL_SAFE_NO_PAD, Engine};
-use http::StatusCode;
 use http::header::{CONTENT_LENGTH, CONTENT_TYPE};
-use sandlot_core::Error;
 use sandlot_core::volumes::Block;
 
+use crate::Server;
+use crate::failure::{Answer, Failure};
 use crate::grpc::Call;
 use crate::tokens::same;
-use crate::{Server, web};
 
 pub(crate) fn routes() -> Router<Arc<Server>> {
     Router::new().route("/volumes/{block}/{signature}", get(download))
@@ -39,23 +38,13 @@ fn verified(server: &Server, block: &str, signature: &str) -> Option<Block> {
 async fn download(
     State(server): State<Arc<Server>>,
     Path((block, signature)): Path<(String, String)>,
-) -> Response {
-    let Some(block) = verified(&server, &block, &signature) else {
-        let problem = "This daemon did not issue this URL.";
-        return web::error(StatusCode::UNAUTHORIZED, "unauthenticated", problem);
-    };
+) -> Answer<Response> {
+    let block = verified(&server, &block, &signature);
+    let block =
+        block.ok_or_else(|| Failure::unauthenticated("This daemon did not issue this URL."))?;
     // The SDK pads a short block with zeros, so the length must show that one was cut off.
     let length = [(CONTENT_LENGTH, block.length)];
-    match server.core.volumes.read_block(block).await {
-        Ok(content) => {
-            let kind = [(CONTENT_TYPE, "application/octet-stream")];
-            (length, kind, Body::from_stream(content)).into_response()
-        }
-        Err(Error::NotFound(problem)) => web::error(StatusCode::NOT_FOUND, "not_found", &problem),
-        Err(error) => web::error(
-            StatusCode::INTERNAL_SERVER_ERROR,
-            "internal",
-            &error.to_string(),
-        ),
-    }
+    let kind = [(CONTENT_TYPE, "application/octet-stream")];
+    let content = server.core.volumes.read_block(block).await?;
+    Ok((length, kind, Body::from_stream(content)).into_response())
 }

@@ -2,12 +2,12 @@
 
 use std::sync::Arc;
 
+use axum::Router;
 use axum::extract::State;
-use axum::response::{IntoResponse, Response};
-use axum::{Extension, Json, Router};
-use http::{HeaderMap, StatusCode};
+use http::HeaderMap;
 
 use crate::Server;
+use crate::failure::Failure;
 use crate::grpc::Caller;
 
 /// A function's container gets none of those that are the owner's alone.
@@ -18,32 +18,15 @@ pub(crate) fn routes(server: Arc<Server>, caller: &Caller) -> Router {
             .merge(crate::gateway::routes(&server))
             .merge(crate::dashboard::routes(&server));
     }
-    routes
-        .fallback(no_route)
-        .layer(Extension(caller.clone()))
-        .with_state(server)
+    routes.fallback(no_route).with_state(server)
 }
 
-async fn no_route(State(server): State<Arc<Server>>, headers: HeaderMap) -> Response {
+async fn no_route(State(server): State<Arc<Server>>, headers: HeaderMap) -> Failure {
     if server.tokens.admit(&headers) {
-        error(
-            StatusCode::NOT_FOUND,
-            "not_found",
-            "sandlot has no such route.",
-        )
+        Failure::not_found("sandlot has no such route.")
     } else {
-        error(
-            StatusCode::UNAUTHORIZED,
-            "unauthenticated",
+        Failure::unauthenticated(
             "The token is missing or wrong. `sandlot env` prints this daemon's.",
         )
     }
-}
-
-pub(crate) fn error(status: StatusCode, code: &str, message: &str) -> Response {
-    (
-        status,
-        Json(serde_json::json!({"error": {"code": code, "message": message}})),
-    )
-        .into_response()
 }

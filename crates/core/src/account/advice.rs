@@ -3,11 +3,11 @@
 use super::words::{brief, command, cores, size, span};
 use crate::process::Outcome;
 use crate::record::{ProcessRecord, Record, Resources};
-use crate::sandbox::{Ending, Reason};
+use crate::sandbox::{Ending, LIFETIME_SECONDS, Reason};
 
 /// Less throttling than this is not worth a change.
 const NOTABLE_THROTTLING: f64 = 0.5;
-const LONGEST_LIFETIME: f64 = 86_400.0;
+const LONGEST_LIFETIME: f64 = *LIFETIME_SECONDS.end() as f64;
 
 /// Sentences, the most important first.
 pub fn advice(record: &Record) -> Vec<String> {

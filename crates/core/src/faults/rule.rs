@@ -10,12 +10,10 @@ use serde::de::{DeserializeOwned, Error as _, IntoDeserializer};
 use serde::{Deserialize, Deserializer, Serialize};
 
 use super::Target;
-use crate::sandbox::Reason;
+use crate::sandbox::{CORES, Reason};
 use crate::{Error, Result};
 
 pub const MAX_FILE_BYTES: usize = 1 << 20;
-/// The kernel enforces no smaller quota.
-const LEAST_CORES: f64 = 0.01;
 
 /// An SDK operation, whichever RPC carries it.
 #[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
@@ -162,7 +160,7 @@ impl Rule {
             .is_some_and(|chance| !(0.0..=1.0).contains(&chance))
         {
             "`probability` is a number from 0 to 1"
-        } else if cores.is_some_and(|cores| !(LEAST_CORES..=1024.0).contains(&cores)) {
+        } else if cores.is_some_and(|cores| !CORES.contains(&cores)) {
             "`cpu` is a number of cores, from 0.01 to 1024"
         } else if !acts {
             "this rule does nothing: add terminate, limits, call, delay_start, delay_terminate or drop_stream_after"

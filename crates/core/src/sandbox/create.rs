@@ -27,7 +27,7 @@ impl Core {
     pub async fn create_sandbox(self: &Arc<Self>, spec: SandboxSpec) -> Result<Created> {
         spec.check()?;
         let app = self.apps.running(&spec.app_id).await?;
-        let app_name = app.name.unwrap_or(app.body.description);
+        let app_name = app.title().to_owned();
         let target = Target {
             app: Some(app_name.clone()),
             labels: spec.labels.clone(),

@@ -26,7 +26,10 @@ pub use self::ending::{Ending, Reason};
 pub use self::exec::is_filesystem_call;
 pub use self::files::SNAPSHOT_TTL;
 pub use self::sidecars::Sidecar;
-pub use self::spec::{BeforeStart, Check, ContainerSpec, ExecSpec, Probe, SandboxSpec, Terminal};
+pub use self::spec::{
+    BeforeStart, CORES, Check, ContainerSpec, DEFAULT_LIFETIME, ExecSpec, LIFETIME_SECONDS, Probe,
+    SandboxSpec, Terminal,
+};
 use crate::clock::{Hold, unix_time};
 use crate::faults::{Operation, Target};
 use crate::process::{Process, SpoolSpace};

@@ -1,5 +1,6 @@
 //! What a caller asks for, and the bounds that Modal's server puts on it.
 
+use std::ops::RangeInclusive;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -13,7 +14,10 @@ use crate::secrets::{Source, Values};
 use crate::volumes::VolumeMount;
 use crate::{Error, Result, ids};
 
-const LIFETIME_SECONDS: std::ops::RangeInclusive<u64> = 10..=86_400;
+pub const DEFAULT_LIFETIME: Duration = Duration::from_secs(300);
+pub const LIFETIME_SECONDS: RangeInclusive<u64> = 10..=86_400;
+/// The kernel enforces no smaller quota.
+pub const CORES: RangeInclusive<f64> = 0.01..=1024.0;
 /// The SDKs stop at 65,536 characters, of up to four bytes each.
 const MAX_ARGUMENT_BYTES: usize = 256 << 10;
 const MAX_TAG_BYTES: usize = 64 << 10;

@@ -108,10 +108,7 @@ async fn overview(
 async fn listing(server: &Server, app_id: Option<String>, before: Option<f64>) -> Result<Listing> {
     let core = &server.core;
     let app = match &app_id {
-        Some(id) => {
-            let app = core.apps.catalog.get(id).await?;
-            Some(app.name.unwrap_or(app.body.description))
-        }
+        Some(id) => Some(core.apps.catalog.get(id).await?.title().to_owned()),
         None => None,
     };
     core.close_orphaned_records().await?;

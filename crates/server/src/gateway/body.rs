@@ -6,7 +6,7 @@ use http::StatusCode;
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
 
-use super::{Answer, Failure};
+use crate::failure::{Answer, Failure};
 
 const MAX_BYTES: usize = 8 << 20;
 /// Most clients read no answer before they have sent all, so a body is discarded up to here.

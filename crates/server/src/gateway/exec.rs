@@ -10,12 +10,13 @@ use futures::future::try_join;
 use sandlot_core::process::{Capture, Outcome, Process, Spool};
 use sandlot_core::sandbox::{ExecSpec, Reason};
 use sandlot_core::secrets::Source;
+use sandlot_core::text::whole_characters;
 use sandlot_core::{Error, ids};
 use serde::{Deserialize, Serialize};
 
 use super::body::Body;
-use super::{Answer, Failure};
 use crate::Server;
+use crate::failure::{Answer, Failure};
 
 const DEFAULT_SECONDS: f64 = 30.0;
 const MAX_OUTPUT_BYTES: usize = 1 << 20;
@@ -124,9 +125,11 @@ async fn read(spool: &Arc<Spool>) -> Answer<Vec<u8>> {
 
 /// At most `limit` of the bytes, cut between characters.
 fn text(bytes: &[u8], limit: usize) -> String {
-    let continues = |at: &usize| bytes.get(*at).is_some_and(|byte| byte & 0xC0 == 0x80);
-    let cut = (limit.saturating_sub(3)..=limit).rfind(|at| !continues(at));
-    String::from_utf8_lossy(&bytes[..cut.unwrap_or(limit).min(bytes.len())]).into_owned()
+    let kept = match bytes.len() > limit {
+        true => whole_characters(&bytes[..limit]).0,
+        false => bytes,
+    };
+    String::from_utf8_lossy(kept).into_owned()
 }
 
 #[cfg(test)]

@@ -7,7 +7,9 @@ use axum::Json;
 use axum::extract::State;
 use sandlot_core::faults::Operation;
 use sandlot_core::record::Resources;
-use sandlot_core::sandbox::{ContainerSpec, Ending, Reason, Sandbox, SandboxSpec};
+use sandlot_core::sandbox::{
+    CORES, ContainerSpec, DEFAULT_LIFETIME, Ending, LIFETIME_SECONDS, Reason, Sandbox, SandboxSpec,
+};
 use sandlot_core::store::Creation;
 use sandlot_core::{Core, Error, ids};
 use sandlot_image::Image;
@@ -16,14 +18,11 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::body::Body;
-use super::{Answer, Failure};
+use crate::failure::{Answer, Failure};
 use crate::{Server, warn_once};
 
 const APP: &str = "sandlot-gateway";
 const DEFAULT_IMAGE: &str = "python:3.11-slim";
-const DEFAULT_LIFETIME_SECONDS: f64 = 300.0;
-/// The kernel enforces no smaller quota.
-const LEAST_CORES: f64 = 0.01;
 
 /// As in the SDK: a request, or a request and a limit.
 #[derive(Clone, Copy, Deserialize)]
@@ -60,7 +59,7 @@ pub(super) async fn create(
     let lifetime = body.optional_if(
         "timeout",
         "a whole number of seconds from 10 to 86400",
-        |seconds: &f64| seconds.fract() == 0.0 && (10.0..=86_400.0).contains(seconds),
+        |seconds: &f64| seconds.fract() == 0.0 && LIFETIME_SECONDS.contains(&(*seconds as u64)),
     )?;
     let resources = resources(&mut body)?;
     let egress = match body.optional("block_network", "true or false")? {
@@ -88,9 +87,7 @@ pub(super) async fn create(
             ..Default::default()
         },
         resources,
-        timeout: Some(Duration::from_secs_f64(
-            lifetime.unwrap_or(DEFAULT_LIFETIME_SECONDS),
-        )),
+        timeout: Some(lifetime.map_or(DEFAULT_LIFETIME, Duration::from_secs_f64)),
         egress,
         ..Default::default()
     };
@@ -106,7 +103,7 @@ fn resources(body: &mut Body) -> Answer<Resources> {
     let cpu = body.optional_if(
         "cpu",
         "a number of cores from 0.01 to 1024, or a pair [request, limit]",
-        |cpu: &Amount| cpu.all(|cores| (LEAST_CORES..=1024.0).contains(&cores)),
+        |cpu: &Amount| cpu.all(|cores| CORES.contains(&cores)),
     )?;
     let memory = body.optional_if(
         "memory",

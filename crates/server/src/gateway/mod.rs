@@ -2,7 +2,6 @@
 
 mod body;
 mod exec;
-mod failure;
 mod lifecycle;
 
 use std::sync::Arc;
@@ -15,8 +14,8 @@ use axum::routing::{get, post};
 use http::StatusCode;
 use http::header::CONTENT_TYPE;
 
-use self::failure::{Answer, Failure};
 use crate::Server;
+use crate::failure::{Answer, Failure};
 use crate::tokens::{Scope, same};
 
 const OPENAPI: &str = include_str!("openapi.json");

@@ -30,20 +30,12 @@ pub(super) async fn apply(call: &Call, request: &[u8]) -> Answer<()> {
         return Ok(call.sandbox(id).await?.fail_call(operation)?);
     }
     let app = match field("app_id") {
-        Some(id) => core
-            .apps
-            .catalog
-            .get(id)
-            .await
-            .ok()
-            .map(|app| app.name.unwrap_or(app.body.description)),
+        Some(id) => core.apps.catalog.get(id).await.ok(),
         None => None,
     };
-    Ok(core.faults.fail_call(
-        operation,
-        &Target {
-            app,
-            ..Target::default()
-        },
-    )?)
+    let target = Target {
+        app: app.map(|app| app.title().to_owned()),
+        ..Target::default()
+    };
+    Ok(core.faults.fail_call(operation, &target)?)
 }

@@ -6,7 +6,7 @@ use std::time::Duration;
 use sandlot_core::functions::Container;
 use sandlot_core::ids;
 use sandlot_core::record::Labels;
-use sandlot_core::sandbox::{Check, ContainerSpec, Probe, Sandbox, SandboxSpec};
+use sandlot_core::sandbox::{Check, ContainerSpec, DEFAULT_LIFETIME, Probe, Sandbox, SandboxSpec};
 use sandlot_net::Egress;
 use sandlot_proto::client::probe::ProbeOneof;
 use sandlot_proto::client::sandbox_get_command_router_access_request::Target;
@@ -17,7 +17,6 @@ use crate::grpc::Service::Client;
 use crate::grpc::{Answer, Call, Refusal, Rpcs};
 use crate::tokens::Scope;
 
-const DEFAULT_LIFETIME: Duration = Duration::from_secs(300);
 const DEFAULT_PROBE_INTERVAL_MS: u32 = 100;
 const CLOUDS: [&str; 4] = ["aws", "gcp", "oci", "auto"];
 /// Modal's own regions and those of its clouds all begin with one of these.
@@ -230,13 +229,17 @@ fn wants_exit_snapshot(call: &Call, definition: &client::Sandbox) -> Answer<bool
             _ => unknown.push(name.as_str()),
         }
     }
-    if !unknown.is_empty() {
+    warn_of_options(call, &unknown);
+    Ok(is_wanted)
+}
+
+pub(super) fn warn_of_options(call: &Call, names: &[&str]) {
+    if !names.is_empty() {
         call.warn(format!(
             "These experimental_options have no effect in sandlot: {:.300}.",
-            unknown.join(", ")
+            names.join(", ")
         ));
     }
-    Ok(is_wanted)
 }
 
 /// The id stays after the end: without one, a create that has succeeded would raise.

@@ -37,6 +37,17 @@ pub(crate) fn time(at: Option<Timestamp>) -> Option<f64> {
         .filter(|at| *at != 0.0)
 }
 
+/// The number in what [`super::encode::entry_id`] gave. Anything else means the start.
+pub(crate) fn entry_id(text: &str) -> u64 {
+    let number = text.split_once('-').map_or(text, |(number, _)| number);
+    number.parse().unwrap_or(0)
+}
+
+/// Of an uploaded file.
+pub(crate) fn mode(mode: Option<u32>) -> u32 {
+    mode.unwrap_or(0o644)
+}
+
 pub(crate) fn given(text: String) -> Option<String> {
     Some(text).filter(|text| !text.is_empty())
 }

@@ -17,6 +17,11 @@ pub(crate) fn timestamp(seconds: f64) -> Timestamp {
     }
 }
 
+/// A place in a stream, in the shape that the SDKs expect.
+pub(crate) fn entry_id(number: u64) -> String {
+    format!("{number}-0")
+}
+
 pub(crate) fn creation_info(created_at: f64) -> client::CreationInfo {
     client::CreationInfo {
         created_at,

@@ -118,7 +118,7 @@ fn batch(entry: &Entry) -> TaskLogsBatch {
             String::new()
         },
         function_id: origin.function_id.clone().unwrap_or_default(),
-        entry_id: format!("{}-0", entry.number),
+        entry_id: encode::entry_id(entry.number),
         items: vec![item],
         ..Default::default()
     }
@@ -129,12 +129,7 @@ async fn follow(
     request: AppGetLogsRequest,
 ) -> Answer<impl Stream<Item = Answer<TaskLogsBatch>>> {
     let filter = Arc::new(filter!(request, file_descriptor));
-    let after: u64 = request
-        .last_entry_id
-        .split('-')
-        .next()
-        .and_then(|text| text.parse().ok())
-        .unwrap_or(0);
+    let after = decode::entry_id(&request.last_entry_id);
     let deadline = Instant::now() + decode::poll_time(request.timeout);
     let next = move |after: Option<u64>| {
         let (core, filter) = (call.core().clone(), filter.clone());

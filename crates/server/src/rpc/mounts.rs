@@ -6,11 +6,10 @@ use sandlot_proto::client::blob_create_response::{UploadTypeOneof, UploadTypesOn
 use sandlot_proto::client::mount_put_file_request::DataOneof;
 use sandlot_proto::client::*;
 
+use super::decode;
 use crate::blobs;
 use crate::grpc::Service::Client;
 use crate::grpc::{Answer, Call, Refusal, Rpcs};
-
-const DEFAULT_MODE: u32 = 0o644;
 
 pub(super) fn register(rpcs: &mut Rpcs) {
     rpcs.unary(Client, &["MountBatchedCheckExistence"], check_files);
@@ -110,7 +109,7 @@ fn file(file: MountFile) -> Answer<sandlot_image::MountFile> {
     Ok(sandlot_image::MountFile {
         path: file.filename,
         hash,
-        mode: file.mode.unwrap_or(DEFAULT_MODE),
+        mode: decode::mode(file.mode),
     })
 }
 

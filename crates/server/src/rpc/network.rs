@@ -113,9 +113,7 @@ pub(crate) fn ports(definition: &client::Sandbox) -> Answer<Vec<PortSpec>> {
     let Some(OpenPortsOneof::OpenPorts(open)) = &definition.open_ports_oneof else {
         return Ok(Vec::new());
     };
-    let specs: Vec<_> = open.ports.iter().map(port_spec).collect::<Result<_, _>>()?;
-    PortSpec::check_all(&specs)?;
-    Ok(specs)
+    open.ports.iter().map(port_spec).collect()
 }
 
 fn tunnel_data(tunnel: &Tunnel) -> client::TunnelData {

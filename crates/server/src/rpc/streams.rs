@@ -13,7 +13,7 @@ use sandlot_proto::router::task_exec_stdin_write_stream_request::Payload;
 use sandlot_proto::router::*;
 use tonic::Status;
 
-use super::decode;
+use super::{decode, encode};
 use crate::grpc::Service::{Client, Router};
 use crate::grpc::{Answer, Call, Refusal, Rpcs, Uploads};
 
@@ -116,12 +116,7 @@ async fn read_main_as_text(
         call.sandbox(&request.sandbox_id).await?,
         request.file_descriptor(),
     );
-    let mut offset: u64 = request
-        .last_entry_id
-        .split('-')
-        .next()
-        .and_then(|text| text.parse().ok())
-        .unwrap_or(0);
+    let mut offset = decode::entry_id(&request.last_entry_id);
     let spool = spool(&sandbox.main, descriptor == FileDescriptor::Stderr);
     let chunks = chunks(&call, sandbox.clone(), spool, offset).map_ok(|(_, chunk)| chunk);
     let mut pieces = TextPieces::default();
@@ -137,7 +132,7 @@ async fn read_main_as_text(
             });
             TaskLogsBatch {
                 items: item.into_iter().collect(),
-                entry_id: format!("{offset}-0"),
+                entry_id: encode::entry_id(offset),
                 eof: chunk.is_empty(),
                 ..Default::default()
             }

@@ -2,6 +2,7 @@
 
 use std::ops::RangeInclusive;
 
+use sandlot_core::account::first_at;
 use sandlot_core::clock::unix_time;
 use sandlot_core::record::{Attempt, ProcessRecord, Sample};
 use sandlot_proto::client::sandbox_event::EventOneof;
@@ -55,11 +56,7 @@ fn exec_event(exec: &ProcessRecord) -> Event {
 
 /// The event has one address, which here is the one that the sandbox dialled.
 fn connection_event(attempt: &Attempt) -> Event {
-    let at = attempt
-        .at
-        .duration_since(std::time::UNIX_EPOCH)
-        .unwrap_or_default()
-        .as_secs_f64();
+    let at = first_at(attempt);
     let body = SandboxTcpEvent {
         source_ip: attempt.host.to_string(),
         port: attempt.port.into(),

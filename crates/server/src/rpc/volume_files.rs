@@ -5,11 +5,10 @@ use sandlot_core::volumes::{Content, EntryKind, Listed, NewFile};
 use sandlot_image::ContentHash;
 use sandlot_proto::client::*;
 
+use super::decode;
 use crate::grpc::Service::Client;
 use crate::grpc::{Answer, Call, Refusal, Rpcs};
 use crate::{blobs, volume_blocks};
-
-const DEFAULT_MODE: u32 = 0o644;
 
 /// The messages of version 2 have the same fields as those that are named here.
 pub(super) fn register(rpcs: &mut Rpcs) {
@@ -70,17 +69,17 @@ async fn copy(call: Call, request: VolumeCopyFilesRequest) -> Answer<()> {
 }
 
 async fn put_whole(call: Call, request: VolumePutFilesRequest) -> Answer<()> {
-    let decode = |file: MountFile| {
+    let new_file = |file: MountFile| {
         Ok(NewFile {
             content: Content::Whole(ContentHash::from_hex(&file.sha256_hex)?),
             path: file.filename,
-            mode: file.mode.unwrap_or(DEFAULT_MODE),
+            mode: decode::mode(file.mode),
         })
     };
     let files = request
         .files
         .into_iter()
-        .map(decode)
+        .map(new_file)
         .collect::<Answer<_>>()?;
     let overwrite = !request.disallow_overwrite_existing_files;
     let missing = call
@@ -103,20 +102,20 @@ async fn put_blocks(
     let hash = |block: &volume_put_files2_request::Block| {
         ContentHash::from_hex(&hex::encode(&block.contents_sha256))
     };
-    let decode = |file: volume_put_files2_request::File| {
+    let new_file = |file: volume_put_files2_request::File| {
         Ok(NewFile {
             content: Content::Blocks {
                 size: file.size,
                 blocks: file.blocks.iter().map(hash).collect::<Result<_, _>>()?,
             },
             path: file.path,
-            mode: file.mode.unwrap_or(DEFAULT_MODE),
+            mode: decode::mode(file.mode),
         })
     };
     let files = request
         .files
         .into_iter()
-        .map(decode)
+        .map(new_file)
         .collect::<Answer<_>>()?;
     let overwrite = !request.disallow_overwrite_existing_files;
     let missing = call

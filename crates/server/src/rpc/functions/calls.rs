@@ -8,7 +8,7 @@ use sandlot_proto::client::*;
 
 use crate::grpc::Service::Client;
 use crate::grpc::{Answer, Call, Rpcs};
-use crate::rpc::decode;
+use crate::rpc::{decode, encode};
 
 pub(super) fn register(rpcs: &mut Rpcs) {
     rpcs.once(Client, &["FunctionMap"], start);
@@ -91,8 +91,7 @@ async fn get_outputs(
 ) -> Answer<FunctionGetOutputsResponse> {
     let functions = &call.core().functions;
     let asked = functions.call(&request.function_call_id)?;
-    let cursor = request.last_entry_id.split('-').next();
-    let seen = cursor.and_then(|text| text.parse().ok()).unwrap_or(0);
+    let seen = decode::entry_id(&request.last_entry_id);
     let wanted = match (request.start_idx, request.end_idx) {
         (None, None) => Wanted::After(seen),
         (start, end) => Wanted::Indexes(start.unwrap_or(0)..=end.unwrap_or(i32::MAX)),
@@ -117,7 +116,7 @@ async fn get_outputs(
         functions.forget_call(&asked.id);
     }
     Ok(FunctionGetOutputsResponse {
-        last_entry_id: format!("{}-0", outputs.last().map_or(seen, |last| last.number)),
+        last_entry_id: encode::entry_id(outputs.last().map_or(seen, |last| last.number)),
         idxs: outputs.iter().map(|output| output.index).collect(),
         outputs: outputs.into_iter().map(item).collect::<Answer<_>>()?,
         num_unfinished_inputs: unfinished.try_into().unwrap_or(i32::MAX),

@@ -141,13 +141,8 @@ fn check(call: &Call, definition: &Function) -> Answer<()> {
             "A function's name can have at most 1000 bytes.",
         ));
     }
-    if !definition.experimental_options.is_empty() {
-        let names = Vec::from_iter(definition.experimental_options.keys().map(String::as_str));
-        call.warn(format!(
-            "These experimental_options have no effect in sandlot: {:.300}.",
-            names.join(", ")
-        ));
-    }
+    let options = definition.experimental_options.keys().map(String::as_str);
+    create::warn_of_options(call, &Vec::from_iter(options));
     create::check_placement(
         &definition.cloud_provider_str,
         definition.scheduler_placement.as_ref(),

@@ -1,17 +1,17 @@
-//! From errors to HTTP statuses.
+//! From errors to the statuses and bodies of plain HTTP.
 
+use axum::Json;
 use axum::response::{IntoResponse, Response};
 use http::header::WWW_AUTHENTICATE;
 use http::{HeaderValue, StatusCode};
 use sandlot_core::Error;
 use sandlot_core::faults::Code;
+use serde_json::json;
 
-use crate::web;
-
-pub(super) type Answer<T> = Result<T, Failure>;
+pub(crate) type Answer<T> = Result<T, Failure>;
 
 #[derive(Debug)]
-pub(super) struct Failure {
+pub(crate) struct Failure {
     status: StatusCode,
     code: &'static str,
     message: String,
@@ -79,9 +79,16 @@ impl From<Error> for Failure {
     }
 }
 
+impl From<sandlot_image::Error> for Failure {
+    fn from(error: sandlot_image::Error) -> Self {
+        Error::from(error).into()
+    }
+}
+
 impl IntoResponse for Failure {
     fn into_response(self) -> Response {
-        let mut response = web::error(self.status, self.code, &self.message);
+        let body = json!({"error": {"code": self.code, "message": self.message}});
+        let mut response = (self.status, Json(body)).into_response();
         if self.status == StatusCode::UNAUTHORIZED {
             let challenge = HeaderValue::from_static("Bearer");
             response.headers_mut().insert(WWW_AUTHENTICATE, challenge);

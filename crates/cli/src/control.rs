@@ -12,7 +12,7 @@ use tonic::transport::{Channel, Endpoint};
 use tonic::{Code, Request, Status, Streaming};
 use tonic_prost::ProstCodec;
 
-use crate::record::{self, Variables};
+use crate::announcement::{self, Variables};
 
 const CONNECT_TIME: Duration = Duration::from_secs(5);
 /// A record of a thousand long commands.
@@ -27,12 +27,12 @@ pub struct Control {
 impl Control {
     /// The daemon that the variables name, or else the home's `serve`.
     pub fn find(home: &Path) -> anyhow::Result<Self> {
-        Self::new(&exported(home).map_or_else(|| record::newest_serve(home), Ok)?)
+        Self::new(&exported(home).map_or_else(|| announcement::newest_serve(home), Ok)?)
     }
 
     /// Both of those, as far as they exist. The first may have gone since.
     pub fn candidates(home: &Path) -> impl Iterator<Item = Self> {
-        let found = [exported(home), record::newest_serve(home).ok()];
+        let found = [exported(home), announcement::newest_serve(home).ok()];
         let found = found.into_iter().flatten();
         found.filter_map(|variables| Self::new(&variables).ok())
     }

@@ -1,12 +1,12 @@
 //! The `sandlot` command.
 
+mod announcement;
 mod control;
 mod doctor;
 mod image;
 mod inspect;
 mod logging;
 mod options;
-mod record;
 mod report;
 mod run;
 mod serve;

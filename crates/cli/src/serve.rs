@@ -5,8 +5,8 @@ use std::net::{SocketAddr, ToSocketAddrs};
 use nix::sys::signal::Signal::{SIGHUP, SIGINT, SIGTERM};
 use sandlot_server::Daemon;
 
+use crate::announcement::Announcement;
 use crate::options::DaemonOptions;
-use crate::record::Record;
 use crate::signals::Signals;
 
 #[derive(clap::Args)]
@@ -30,13 +30,13 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
     let home = config.home.clone();
     let daemon = Daemon::start(config, args.listen).await?;
 
-    let record = Record::publish(&home, daemon.env());
-    if record.is_ok() {
+    let announcement = Announcement::publish(&home, daemon.env());
+    if announcement.is_ok() {
         tracing::info!("serving on {}", daemon.url());
         tracing::info!("point a shell at it with: eval \"$(sandlot env)\"");
         signals.next().await;
     }
-    let outcome = record.map(drop);
+    let outcome = announcement.map(drop);
     daemon.shutdown().await;
     outcome
 }

@@ -2,8 +2,8 @@
 
 use std::io::{self, Write};
 
+use crate::announcement;
 use crate::options::Home;
-use crate::record;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -15,7 +15,7 @@ pub struct Args {
 }
 
 pub fn run(args: Args) -> anyhow::Result<()> {
-    let variables = record::newest_serve(&args.home.path()?)?;
+    let variables = announcement::newest_serve(&args.home.path()?)?;
     let mut out = io::stdout().lock();
     if args.json {
         writeln!(out, "{}", serde_json::to_string_pretty(&variables)?)?;

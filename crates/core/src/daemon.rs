@@ -58,10 +58,8 @@ impl Core {
             loaded.map_err(|error| Error::Invalid(format!("{}, {error}", path.display())))?;
         }
         let dir = DaemonDir::create(&config.home)?;
-        let (path, opened) = (
-            dir.path.clone(),
-            Self::open_in(dir, config, faults, port).await,
-        );
+        let path = dir.path.clone();
+        let opened = Self::open_in(dir, config, faults, port).await;
         let core = Arc::new(opened.inspect_err(|_| drop(std::fs::remove_dir_all(path)))?);
         core.records
             .close_those_of_dead_daemons(&core.config.home)
@@ -83,11 +81,9 @@ impl Core {
             share_mirrors: config.share_mirrors,
             offline: config.offline,
         })?;
-        let (name, scratch, cgroup_parent) = (
-            dir.id.clone(),
-            dir.runtime_scratch(),
-            config.cgroup_parent.clone(),
-        );
+        let name = dir.id.clone();
+        let scratch = dir.runtime_scratch();
+        let cgroup_parent = config.cgroup_parent.clone();
         let runtime = Runtime::start(RuntimeConfig {
             name,
             scratch,

@@ -9,7 +9,7 @@ mod daemon;
 mod error;
 pub mod faults;
 pub mod functions;
-pub mod home;
+mod home;
 pub mod ids;
 pub mod logs;
 mod mask;

@@ -80,10 +80,6 @@ impl Logs {
             .collect()
     }
 
-    pub fn last_number(&self) -> u64 {
-        self.0.borrow().last
-    }
-
     /// Resolves at the first entry or [`Logs::wake`] after this call.
     pub fn news(&self) -> impl Future<Output = ()> + use<> {
         let mut ring = self.0.subscribe();

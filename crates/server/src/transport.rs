@@ -48,10 +48,8 @@ pub(crate) async fn serve(
             tokio::time::sleep(ACCEPT_BACKOFF).await;
             continue;
         };
-        let (connection, closed) = (
-            connection(socket, server.clone(), caller.clone(), routes.clone()),
-            closed.clone(),
-        );
+        let connection = connection(socket, server.clone(), caller.clone(), routes.clone());
+        let closed = closed.clone();
         tokio::spawn(async move {
             if let Some(Err(error)) = closed.run_until_cancelled(connection).await {
                 tracing::debug!("a connection ended: {error}");

@@ -15,11 +15,9 @@ const LINE_LENGTH: usize = 160;
 
 pub fn lines(record: &Record) -> Vec<String> {
     let name = record.labels.name.as_ref().map(|name| format!(" ({name})"));
-    let (id, name, app) = (
-        &record.id,
-        name.unwrap_or_default(),
-        &record.definition.app_name,
-    );
+    let id = &record.id;
+    let name = name.unwrap_or_default();
+    let app = &record.definition.app_name;
     let mut lines = vec![
         visible(&format!("{id}{name} in app {app}")),
         visible(&record.cause()),

@@ -144,10 +144,8 @@ impl Faults {
         }) {
             None => Ok(()),
             Some(code) => {
-                let (operation, name) = (
-                    serde_json::to_value(operation)?,
-                    serde_json::to_value(code)?,
-                );
+                let operation = serde_json::to_value(operation)?;
+                let name = serde_json::to_value(code)?;
                 Err(Error::Injected(
                     code,
                     format!("A fault rule failed this {operation} call with {name} (injected)."),

@@ -204,15 +204,13 @@ impl Sandbox {
                 return process.never_ran(outcome, &complaint, &self.space).await;
             }
         };
-        let (
-            Run {
-                outlets,
-                timeout,
-                hold,
-                ..
-            },
-            handle,
-        ) = (run, spawned.handle.clone());
+        let Run {
+            outlets,
+            timeout,
+            hold,
+            ..
+        } = run;
+        let handle = spawned.handle.clone();
         let deadline =
             timeout.map(|timeout| self.core.clock.after(timeout.saturating_add(KILL_DELAY)));
         drop(hold);

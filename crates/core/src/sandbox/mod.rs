@@ -23,7 +23,7 @@ use tokio_util::task::task_tracker::{TaskTracker, TaskTrackerToken};
 
 pub use self::create::Created;
 pub use self::ending::{Ending, Reason};
-pub use self::exec::is_filesystem_call;
+pub(crate) use self::exec::is_filesystem_call;
 pub use self::files::SNAPSHOT_TTL;
 pub use self::sidecars::Sidecar;
 pub use self::spec::{
@@ -38,7 +38,6 @@ use crate::{Core, Error, Result, ids};
 
 /// From SIGINT to the kill. Modal takes far longer; a `delay_terminate` rule asks for that.
 const GRACE: Duration = Duration::from_secs(2);
-const MAX_FAULT_NOTES: usize = 100;
 
 pub struct Sandbox {
     pub id: String,
@@ -75,8 +74,15 @@ struct Data {
     sidecars: Vec<Arc<Sidecar>>,
     tunnels: Vec<Tunnel>,
     activity: idle::Activity,
-    /// The last numbered write to the main process's stdin: its number, its start and its end.
-    last_stdin_write: (u32, u64, u64),
+    last_stdin_write: NumberedWrite,
+}
+
+/// Where a numbered write lies in the main process's stdin.
+#[derive(Default)]
+struct NumberedWrite {
+    number: u32,
+    offset: u64,
+    length: usize,
 }
 
 /// What exists only while it runs.
@@ -230,9 +236,10 @@ impl Sandbox {
         decision.inspect_err(|error| self.note_fault(error.to_string()))
     }
 
+    /// A phrase is kept once. There are only so many, since none may hold a user's text.
     pub fn note_fault(&self, phrase: String) {
         let injected = &mut self.data.lock().history.injected;
-        if injected.len() < MAX_FAULT_NOTES && !injected.contains(&phrase) {
+        if !injected.contains(&phrase) {
             injected.push(phrase);
         }
         self.changed.notify_one();
@@ -381,11 +388,14 @@ impl Sandbox {
     pub async fn write_stdin_numbered(&self, number: u32, data: &[u8]) -> Result<()> {
         let offset = {
             let last = &mut self.data.lock().last_stdin_write;
-            if number != last.0 || data.len() as u64 != last.2 - last.1 {
-                let start = self.main.stdin_status().0;
-                *last = (number, start, start + data.len() as u64);
+            if (number, data.len()) != (last.number, last.length) {
+                *last = NumberedWrite {
+                    number,
+                    offset: self.main.stdin_status().0,
+                    length: data.len(),
+                };
             }
-            last.1
+            last.offset
         };
         self.write_stdin(offset, data).await
     }

@@ -83,10 +83,8 @@ impl<T: Kind> Catalog<T> {
     }
 
     pub async fn named(&self, environment: &str, name: &str) -> Result<Object<T>> {
-        let (environment, name) = (
-            environment_or_default(environment).to_owned(),
-            name.to_owned(),
-        );
+        let environment = environment_or_default(environment).to_owned();
+        let name = name.to_owned();
         self.0
             .call(move |db| {
                 by_name(db, &environment, &name)?.ok_or_else(|| no_name::<T>(&environment, &name))
@@ -156,10 +154,8 @@ impl<T: Kind> Catalog<T> {
     /// The objects that have a name.
     pub async fn list(&self, environment: &str, page: Page) -> Result<Vec<Object<T>>> {
         let environment = environment_or_default(environment).to_owned();
-        let (before, limit) = (
-            page.created_before.unwrap_or(f64::MAX),
-            page.limit.map_or(-1, i64::from),
-        );
+        let before = page.created_before.unwrap_or(f64::MAX);
+        let limit = page.limit.map_or(-1, i64::from);
         let clause = "environment = ?2 AND name IS NOT NULL AND created_at < ?3 ORDER BY created_at DESC LIMIT ?4";
         self.0
             .call(move |db| select(db, clause, params![T::NAME, environment, before, limit]))

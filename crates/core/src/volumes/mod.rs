@@ -29,7 +29,7 @@ pub(crate) use mounted::Mounted;
 pub use mounted::VolumeMount;
 pub use reads::{Block, Download};
 pub use sandlot_tree::volume::{EntryKind, Listed};
-pub use uploads::{BLOCK_BYTES, Content, NewFile};
+pub use uploads::{Content, NewFile};
 
 use crate::home::DaemonDir;
 use crate::store::{Catalog, Creation, Kind, Object, Page, Store};

@@ -12,8 +12,9 @@ use serde::{Deserialize, Serialize};
 use tokio::net::unix::pipe;
 use tokio_util::io::ReaderStream;
 
+use super::Volumes;
 use super::folder::Generation;
-use super::{BLOCK_BYTES, Volumes};
+use super::uploads::BLOCK_BYTES;
 use crate::{Error, Result};
 
 const CHUNK_BYTES: usize = 256 << 10;

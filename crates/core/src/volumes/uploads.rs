@@ -9,7 +9,7 @@ use super::Volumes;
 use crate::{Error, Result};
 
 /// The SDKs upload and download in blocks of this size.
-pub const BLOCK_BYTES: u64 = 8 << 20;
+pub(super) const BLOCK_BYTES: u64 = 8 << 20;
 
 pub struct NewFile {
     pub path: String,

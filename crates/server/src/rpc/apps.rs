@@ -159,10 +159,8 @@ async fn list(call: Call, request: AppListRequest) -> Answer<AppListResponse> {
         name: app.name.clone().unwrap_or_default(),
         metadata: Some(metadata(app)),
     };
-    let (all, environment) = (
-        call.core().apps.catalog.all().await?,
-        environment_or_default(&request.environment_name),
-    );
+    let all = call.core().apps.catalog.all().await?;
+    let environment = environment_or_default(&request.environment_name);
     Ok(AppListResponse {
         apps: all
             .iter()
@@ -177,10 +175,8 @@ async fn by_name(
     call: Call,
     request: AppGetByDeploymentNameRequest,
 ) -> Answer<AppGetByDeploymentNameResponse> {
-    let (catalog, environment) = (
-        &call.core().apps.catalog,
-        environment_or_default(&request.environment_name),
-    );
+    let catalog = &call.core().apps.catalog;
+    let environment = environment_or_default(&request.environment_name);
     let reply = AppGetByDeploymentNameResponse {
         environment_name: environment.into(),
         ..Default::default()

@@ -112,10 +112,8 @@ async fn get_exit_snapshot(
 }
 
 async fn mount(call: Call, request: TaskMountDirectoryRequest) -> Answer<()> {
-    let (sandbox, image_id) = (
-        call.sandbox(&request.task_id).await?,
-        decode::given(request.image_id),
-    );
+    let sandbox = call.sandbox(&request.task_id).await?;
+    let image_id = decode::given(request.image_id);
     Ok(sandbox
         .mount_image(
             &request.container_id,

@@ -139,11 +139,9 @@ async fn follow(
             };
             loop {
                 // In this order nothing slips between the three.
-                let (news, is_done, entries) = (
-                    core.logs.news(),
-                    filter.is_done(&core).await?,
-                    core.logs.after(after),
-                );
+                let news = core.logs.news();
+                let is_done = filter.is_done(&core).await?;
+                let entries = core.logs.after(after);
                 after = entries.last().map_or(after, |last| last.number);
                 let mut batches: Vec<_> = entries
                     .iter()
@@ -192,10 +190,8 @@ async fn fetch(call: Call, request: AppFetchLogsRequest) -> Answer<AppFetchLogsR
 }
 
 async fn count(call: Call, request: AppCountLogsRequest) -> Answer<AppCountLogsResponse> {
-    let (width, mut buckets) = (
-        u64::from(request.bucket_secs.max(1)),
-        BTreeMap::<u64, LogBucket>::new(),
-    );
+    let width = u64::from(request.bucket_secs.max(1));
+    let mut buckets = BTreeMap::<u64, LogBucket>::new();
     for entry in filter!(request, source).between(
         call.core(),
         decode::time(request.since),

@@ -131,10 +131,8 @@ async fn list(call: Call, request: SandboxListRequest) -> Answer<SandboxListResp
     let mut sandboxes = Vec::new();
     // An empty page ends the listing, so go on past records that do not fit.
     while sandboxes.is_empty() {
-        let (daemon, app_id) = (
-            Some(core.dir.id.clone()),
-            decode::given(request.app_id.clone()),
-        );
+        let daemon = Some(core.dir.id.clone());
+        let app_id = decode::given(request.app_id.clone());
         let filter = RecordFilter {
             daemon,
             app_id,

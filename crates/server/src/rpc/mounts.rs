@@ -41,10 +41,8 @@ async fn check_files(
 
 /// With no data it only asks whether the file is there. An empty file has data of length zero.
 async fn put_file(call: Call, request: MountPutFileRequest) -> Answer<MountPutFileResponse> {
-    let (images, announced) = (
-        &call.core().images,
-        ContentHash::from_hex(&request.sha256_hex)?,
-    );
+    let images = &call.core().images;
+    let announced = ContentHash::from_hex(&request.sha256_hex)?;
     let actual = match request.data_oneof {
         None => {
             let exists = images.missing_files(vec![announced]).await?.is_empty();

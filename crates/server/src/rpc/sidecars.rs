@@ -24,10 +24,8 @@ async fn create_v2(
     call: Call,
     request: SandboxContainerCreateV2Request,
 ) -> Answer<SandboxContainerCreateV2Response> {
-    let (sandbox, definition) = (
-        call.sandbox(&request.sandbox_id).await?,
-        request.definition.unwrap_or_default(),
-    );
+    let sandbox = call.sandbox(&request.sandbox_id).await?;
+    let definition = request.definition.unwrap_or_default();
     if network::egress(&definition)? != Egress::Open && !sandbox.definition().block_network {
         return Err(Refusal::unsupported(
             "In sandlot a sidecar shares its Sandbox's network. Set the outbound rules on the Sandbox.",

@@ -112,10 +112,8 @@ async fn read_main_as_text(
     call: Call,
     request: SandboxGetLogsRequest,
 ) -> Answer<impl Stream<Item = Answer<TaskLogsBatch>>> {
-    let (sandbox, descriptor) = (
-        call.sandbox(&request.sandbox_id).await?,
-        request.file_descriptor(),
-    );
+    let sandbox = call.sandbox(&request.sandbox_id).await?;
+    let descriptor = request.file_descriptor();
     let mut offset = decode::entry_id(&request.last_entry_id);
     let spool = spool(&sandbox.main, descriptor == FileDescriptor::Stderr);
     let chunks = chunks(&call, sandbox.clone(), spool, offset).map_ok(|(_, chunk)| chunk);
@@ -174,12 +172,11 @@ async fn stream_to_exec(
     else {
         return Err(out_of_order());
     };
-    let (process, mut offset) = (
-        call.sandbox(&start.task_id)
-            .await?
-            .process(&start.exec_id)?,
-        start.offset,
-    );
+    let process = call
+        .sandbox(&start.task_id)
+        .await?
+        .process(&start.exec_id)?;
+    let mut offset = start.offset;
     while let Some(request) = requests.try_next().await? {
         match request.payload {
             Some(Payload::Data(data)) => {

@@ -125,10 +125,8 @@ fn spans(samples: &[Sample], times: &RangeInclusive<f64>) -> (Vec<Span>, Vec<Spa
 fn summary(spans: &[Span]) -> Option<ResourceStats> {
     let mut sorted = spans.to_vec();
     sorted.sort_by(|a, b| a.0.total_cmp(&b.0));
-    let (max, total) = (
-        sorted.last()?.0,
-        spans.iter().map(|(_, seconds)| seconds).sum::<f64>(),
-    );
+    let max = sorted.last()?.0;
+    let total = spans.iter().map(|(_, seconds)| seconds).sum::<f64>();
     let percentile = |percentile_basis_points: u32| {
         let mut left = total * f64::from(percentile_basis_points) / 10_000.0;
         let reached = sorted.iter().find(|(_, seconds)| {
@@ -157,14 +155,10 @@ fn billed(spans: &[Span], reserved: f64) -> f64 {
 
 async fn stats(call: Call, request: SandboxGetStatsRequest) -> Answer<SandboxGetStatsResponse> {
     let record = call.sandbox(&request.sandbox_id).await?.record();
-    let (start, end) = (
-        record.created_at,
-        record.status.finished_at().unwrap_or_else(unix_time),
-    );
-    let (since, until) = (
-        decode::time(request.since).unwrap_or(start),
-        decode::time(request.until).unwrap_or(end),
-    );
+    let start = record.created_at;
+    let end = record.status.finished_at().unwrap_or_else(unix_time);
+    let since = decode::time(request.since).unwrap_or(start);
+    let until = decode::time(request.until).unwrap_or(end);
     let samples = [
         &[Sample {
             at: start,
@@ -174,10 +168,8 @@ async fn stats(call: Call, request: SandboxGetStatsRequest) -> Answer<SandboxGet
         &record.history.samples[..],
     ]
     .concat();
-    let ((cpu, memory), resources) = (
-        spans(&samples, &(since..=until)),
-        record.definition.resources,
-    );
+    let (cpu, memory) = spans(&samples, &(since..=until));
+    let resources = record.definition.resources;
     let (cpu_cores, memory_gib) = (summary(&cpu), summary(&memory));
     let named = [
         ("CPU Usage (cores)", "cores", &cpu_cores),

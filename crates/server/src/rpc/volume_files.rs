@@ -134,10 +134,8 @@ async fn put_blocks(
 }
 
 async fn get(call: Call, request: VolumeGetFile2Request) -> Answer<VolumeGetFile2Response> {
-    let (volumes, length) = (
-        &call.core().volumes,
-        Some(request.len).filter(|len| *len > 0),
-    );
+    let volumes = &call.core().volumes;
+    let length = Some(request.len).filter(|len| *len > 0);
     let download = volumes
         .download(&request.volume_id, request.path, request.start, length)
         .await?;

@@ -112,10 +112,8 @@ async fn delete_environment(call: Call, request: EnvironmentDeleteRequest) -> An
             "The default environment cannot be deleted.",
         ));
     }
-    let (core, found) = (
-        call.core(),
-        environment(&call, &request.name, Creation::Lookup).await?,
-    );
+    let core = call.core();
+    let found = environment(&call, &request.name, Creation::Lookup).await?;
     for app in core
         .apps
         .catalog

@@ -21,10 +21,8 @@ pub(super) fn register(rpcs: &mut Rpcs) {
 
 /// The reply has no retry policy: the daemon retries, and callers see the last attempt alone.
 async fn start(call: Call, request: FunctionMapRequest) -> Answer<FunctionMapResponse> {
-    let (inputs, invocation) = (
-        &request.pipelined_inputs,
-        request.function_call_invocation_type,
-    );
+    let inputs = &request.pipelined_inputs;
+    let invocation = request.function_call_invocation_type;
     let (started, ids) = call
         .core()
         .call_function(

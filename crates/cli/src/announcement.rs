@@ -21,18 +21,18 @@ struct Contents {
     variables: Variables,
 }
 
-/// Announces a daemon until it is dropped.
-pub struct Record {
+/// It stands until it is dropped.
+pub struct Announcement {
     path: PathBuf,
     _lock: File,
 }
 
-impl Record {
-    pub fn publish(home: &Path, variables: &Variables) -> anyhow::Result<Record> {
+impl Announcement {
+    pub fn publish(home: &Path, variables: &Variables) -> anyhow::Result<Self> {
         let folder = home.join("serve");
-        let write = || -> io::Result<Record> {
+        let write = || -> io::Result<Self> {
             fs::create_dir_all(&folder)?;
-            for (path, file) in records(home) {
+            for (path, file) in announcements(home) {
                 if !is_live(&file) {
                     let _ = fs::remove_file(path);
                 }
@@ -47,13 +47,13 @@ impl Record {
             draft.write_all(&serde_json::to_vec(&contents)?)?;
             let path = folder.join(format!("{:016x}.json", rand::random::<u64>()));
             let _lock = draft.persist(&path)?;
-            Ok(Record { path, _lock })
+            Ok(Self { path, _lock })
         };
         write().with_context(|| format!("writing the daemon's record in {}", folder.display()))
     }
 }
 
-impl Drop for Record {
+impl Drop for Announcement {
     fn drop(&mut self) {
         let _ = fs::remove_file(&self.path);
     }
@@ -61,7 +61,7 @@ impl Drop for Record {
 
 /// The variables of the home's `serve`, or of the newest one if several are running.
 pub fn newest_serve(home: &Path) -> anyhow::Result<Variables> {
-    let (path, file) = records(home)
+    let (path, file) = announcements(home)
         .filter(|(_, file)| is_live(file))
         .max_by_key(|(_, file)| file.metadata().and_then(|about| about.modified()).ok())
         .with_context(|| {
@@ -80,7 +80,7 @@ pub fn newest_serve(home: &Path) -> anyhow::Result<Variables> {
     Ok(contents.variables)
 }
 
-fn records(home: &Path) -> impl Iterator<Item = (PathBuf, File)> {
+fn announcements(home: &Path) -> impl Iterator<Item = (PathBuf, File)> {
     let entries = fs::read_dir(home.join("serve"))
         .into_iter()
         .flatten()
@@ -94,6 +94,6 @@ fn records(home: &Path) -> impl Iterator<Item = (PathBuf, File)> {
         .filter_map(|path| File::open(&path).ok().map(|file| (path, file)))
 }
 
-fn is_live(record: &File) -> bool {
-    matches!(record.try_lock_shared(), Err(TryLockError::WouldBlock))
+fn is_live(file: &File) -> bool {
+    matches!(file.try_lock_shared(), Err(TryLockError::WouldBlock))
 }

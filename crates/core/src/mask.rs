@@ -7,6 +7,9 @@ const SHORTEST_SECRET: usize = 4;
 /// An inline value may be a secret or a plain variable: the wire does not say.
 const SHORTEST_VARIABLE: usize = 8;
 
+/// A long value's end is hidden by itself, since the kept tail of a stream may lack its start.
+pub const HIDDEN_END: usize = 4 << 10;
+
 #[derive(Default, Clone)]
 pub struct Mask {
     everywhere: BTreeSet<String>,
@@ -37,7 +40,7 @@ impl Mask {
 
     /// The last `length` bytes or so. A value that the cut goes through is still hidden.
     pub fn end_of_output(&self, text: &str, length: usize) -> String {
-        let start = text.ceil_char_boundary(text.len().saturating_sub(length));
+        let start = text.len() - end_of(text, length).len();
         hide(text, start, self.everywhere.iter().chain(&self.in_output))
     }
 }
@@ -48,7 +51,12 @@ fn pieces(value: &str, shortest: usize) -> impl Iterator<Item = String> {
         .lines()
         .chain([value])
         .filter(move |piece| piece.len() >= shortest)
+        .flat_map(|piece| [piece, end_of(piece, HIDDEN_END)])
         .map(str::to_owned)
+}
+
+fn end_of(text: &str, length: usize) -> &str {
+    &text[text.ceil_char_boundary(text.len().saturating_sub(length))..]
 }
 
 fn hide<'a>(text: &str, start: usize, values: impl Iterator<Item = &'a String>) -> String {

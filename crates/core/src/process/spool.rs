@@ -11,7 +11,7 @@ use bytes::Bytes;
 use bytesize::ByteSize;
 use tokio::sync::watch;
 
-use crate::mask::Mask;
+use crate::mask::{HIDDEN_END, Mask};
 use crate::record::OutputRecord;
 use crate::{Error, Result};
 
@@ -19,6 +19,8 @@ use crate::{Error, Result};
 pub(super) const HEAD: usize = 8 << 10;
 pub(super) const CHUNK: usize = 512 << 10;
 const RECORDED: usize = 2 << 10;
+// Whatever of a secret reaches into the record is then hidden, and found whole in the tail.
+const _: () = assert!(RECORDED <= HIDDEN_END && RECORDED + HIDDEN_END <= HEAD);
 
 /// Where one sandbox's output goes, and how much of it there may be.
 #[derive(Default)]
@@ -305,6 +307,24 @@ mod tests {
     use proptest::prelude::*;
 
     use super::*;
+
+    #[tokio::test]
+    async fn a_secret_that_is_longer_than_the_tail_stays_out_of_the_record() {
+        let secret: String = (0..HEAD).map(|n| n.to_string()).collect();
+        let mut mask = Mask::default();
+        mask.hide_everywhere(&secret);
+        let folder = tempfile::tempdir().unwrap();
+        let spool = Arc::<Spool>::default();
+        let mut writer = Writer::new(
+            spool.clone(),
+            SpoolSpace::new(folder.path().into(), u64::MAX),
+        );
+        writer
+            .append(format!("{secret}\ndone").into())
+            .await
+            .unwrap();
+        assert_eq!(spool.record(Some(&mask)).end, "***\ndone");
+    }
 
     proptest! {
         #![proptest_config(crate::seeded())]

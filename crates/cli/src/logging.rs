@@ -4,6 +4,7 @@ use std::fmt;
 use std::io::{self, Write};
 
 use anyhow::Context;
+use sandlot_core::account::words;
 use tracing::{Event, Level, Subscriber};
 use tracing_subscriber::filter::Targets;
 use tracing_subscriber::fmt::format::Writer;
@@ -42,7 +43,12 @@ pub fn report(error: &anyhow::Error) {
             message = format!("{message}: {cause}");
         }
     }
-    let _ = writeln!(io::stderr(), "sandlot: error: {message}");
+    let _ = writeln!(io::stderr(), "sandlot: error: {}", inert(&message));
+}
+
+/// A message may quote a name that an archive or a sandbox chose, which no terminal must obey.
+fn inert(message: &str) -> String {
+    words::lines(message).join("\n")
 }
 
 struct Brief;
@@ -63,7 +69,8 @@ where
             Level::WARN => "sandlot: warning: ",
             _ => "sandlot: ",
         })?;
-        context.format_fields(line.by_ref(), event)?;
-        writeln!(line)
+        let mut message = String::new();
+        context.format_fields(Writer::new(&mut message), event)?;
+        writeln!(line, "{}", inert(&message))
     }
 }

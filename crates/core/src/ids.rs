@@ -2,6 +2,8 @@
 
 use rand::distr::{Alphanumeric, SampleString};
 
+use crate::text::quoted;
+
 /// A prefix such as `ap`, a dash, and 22 letters or digits.
 pub fn new(prefix: &str) -> String {
     format!("{prefix}-{}", random(22))
@@ -40,7 +42,8 @@ pub fn check_name(kind: &str, name: &str) -> crate::Result<()> {
         return Ok(());
     }
     Err(crate::Error::Invalid(format!(
-        "Invalid {kind} name {name:.80?}: use 1 to 64 letters, digits, dashes, periods or underscores."
+        "Invalid {kind} name {}: use 1 to 64 letters, digits, dashes, periods or underscores.",
+        quoted(name)
     )))
 }
 

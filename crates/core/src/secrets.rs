@@ -9,6 +9,7 @@ use sha2::{Digest, Sha256};
 
 use crate::mask::Mask;
 use crate::store::{Catalog, Creation, Kind, Object, Store};
+use crate::text::quoted;
 use crate::{Error, Result, ids};
 
 /// The kernel takes no longer `NAME=value`.
@@ -159,7 +160,8 @@ fn check_variables(values: &Values) -> Result<()> {
             continue;
         };
         return Err(Error::Invalid(format!(
-            "Invalid environment variable {shown:.80?}: {problem}."
+            "Invalid environment variable {}: {problem}.",
+            quoted(shown)
         )));
     }
     Ok(())

@@ -1,4 +1,14 @@
-//! Text from a byte stream that arrives in pieces.
+//! Text from a byte stream that arrives in pieces, and from clients.
+
+const QUOTED_CHARACTERS: usize = 200;
+
+/// A client's text for an error, cut so that the advice after it is not. `{:.200?}` cuts nothing.
+pub fn quoted(text: &str) -> String {
+    match text.char_indices().nth(QUOTED_CHARACTERS) {
+        Some((end, _)) => format!("{:?}…", &text[..end]),
+        None => format!("{text:?}"),
+    }
+}
 
 /// Splits off a character that the end of `bytes` cuts through, to go before the next piece.
 pub fn whole_characters(bytes: &[u8]) -> (&[u8], &[u8]) {

@@ -7,6 +7,7 @@ use std::sync::Arc;
 use bytes::Bytes;
 use tokio::sync::watch;
 
+use crate::text::quoted;
 use crate::{Error, Result, ids};
 
 /// Past this, the oldest calls that have finished make room.
@@ -217,8 +218,9 @@ impl Calls {
     pub fn get(&self, id: &str) -> Result<Arc<Call>> {
         self.by_id.get(id).cloned().ok_or_else(|| {
             Error::NotFound(format!(
-                "Function call {id:.80?} not found. Only the sandlot daemon that took a call has \
-                 its result, and keeps the latest {KEPT_CALLS}."
+                "Function call {} not found. Only the sandlot daemon that took a call has \
+                 its result, and keeps the latest {KEPT_CALLS}.",
+                quoted(id)
             ))
         })
     }

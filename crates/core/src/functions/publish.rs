@@ -9,6 +9,7 @@ use super::schedule::Schedule;
 use super::{Function, Pool, sdk};
 use crate::apps::{App, AppState};
 use crate::store::Object;
+use crate::text::quoted;
 use crate::{Core, Error, Result};
 
 impl Core {
@@ -115,7 +116,8 @@ impl Core {
         }
         let function = self.stored_function(id).await?.ok_or_else(|| {
             Error::NotFound(format!(
-                "Function {id:.80?} not found. Its app has stopped, or was deployed again without it."
+                "Function {} not found. Its app has stopped, or was deployed again without it.",
+                quoted(id)
             ))
         })?;
         self.apps.running(&function.app_id).await?;

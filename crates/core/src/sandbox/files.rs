@@ -8,6 +8,7 @@ use sandlot_runtime::Mount;
 
 use super::container::Container;
 use super::{Live, Sandbox};
+use crate::text::quoted;
 use crate::{Error, Result};
 
 /// Modal's default for how long a snapshot is kept.
@@ -205,7 +206,8 @@ fn absolute(path: &str) -> Result<String> {
         || parts().any(|part| part == Component::ParentDir)
     {
         return Err(Error::Invalid(format!(
-            "The path must be absolute and hold no `..`, got: {path:.200?}"
+            "The path must be absolute and hold no `..`, got: {}",
+            quoted(path)
         )));
     }
     Ok(parts().collect::<PathBuf>().to_string_lossy().into_owned())

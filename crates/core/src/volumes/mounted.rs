@@ -12,6 +12,7 @@ use tokio::sync::Mutex;
 
 use super::Volumes;
 use super::folder::Generation;
+use crate::text::quoted;
 use crate::{Error, Result};
 
 const BACKGROUND_PAUSE: Duration = Duration::from_secs(2);
@@ -99,8 +100,8 @@ fn checked(mounts: &[VolumeMount]) -> Result<Vec<VolumeMount>> {
             continue;
         };
         return Err(Error::Invalid(format!(
-            "Cannot mount a volume at {:.200?}: {problem}.",
-            mount.path
+            "Cannot mount a volume at {}: {problem}.",
+            quoted(&mount.path)
         )));
     }
     Ok(mounts)

@@ -25,22 +25,21 @@ impl Refusal {
     }
 }
 
+/// It is cut here, because a refusal may be remembered for a retry.
 impl From<Status> for Refusal {
     fn from(status: Status) -> Self {
-        Self(status)
+        let text = status.message();
+        if text.len() <= MAX_TEXT_BYTES {
+            return Self(status);
+        }
+        let start = &text[..text.floor_char_boundary(MAX_TEXT_BYTES)];
+        Self(Status::new(status.code(), format!("{start}…")))
     }
 }
 
 impl From<Refusal> for Status {
     fn from(Refusal(status): Refusal) -> Self {
-        let text = status.message();
-        if text.len() <= MAX_TEXT_BYTES {
-            return status;
-        }
-        Self::new(
-            status.code(),
-            format!("{}…", &text[..text.floor_char_boundary(MAX_TEXT_BYTES)]),
-        )
+        status
     }
 }
 
@@ -55,7 +54,7 @@ impl From<Error> for Refusal {
             Error::Unsupported(_) => Code::Unimplemented,
             Error::Injected(code, _) => Code::from(*code as i32),
         };
-        Self(Status::new(code, error.to_string()))
+        Status::new(code, error.to_string()).into()
     }
 }
 

@@ -7,6 +7,7 @@ use sandlot_core::functions::Container;
 use sandlot_core::ids;
 use sandlot_core::record::Labels;
 use sandlot_core::sandbox::{Check, ContainerSpec, DEFAULT_LIFETIME, Probe, Sandbox, SandboxSpec};
+use sandlot_core::text::quoted;
 use sandlot_net::Egress;
 use sandlot_proto::client::probe::ProbeOneof;
 use sandlot_proto::client::sandbox_get_command_router_access_request::Target;
@@ -167,7 +168,8 @@ pub(super) fn container(
 pub(super) fn check_placement(cloud: &str, placement: Option<&SchedulerPlacement>) -> Answer<()> {
     if !cloud.is_empty() && !CLOUDS.contains(&cloud.to_ascii_lowercase().as_str()) {
         return Err(Refusal::invalid(format!(
-            "Invalid cloud provider {cloud:.80?}: use one of {}.",
+            "Invalid cloud provider {}: use one of {}.",
+            quoted(cloud),
             CLOUDS.join(", ")
         )));
     }
@@ -178,7 +180,8 @@ pub(super) fn check_placement(cloud: &str, placement: Option<&SchedulerPlacement
     };
     match placement.and_then(|placement| placement.regions.iter().find(is_unknown)) {
         Some(region) => Err(Refusal::invalid(format!(
-            "Invalid region {region:.80?}: use one such as us, us-east-1 or eu-west."
+            "Invalid region {}: use one such as us, us-east-1 or eu-west.",
+            quoted(region)
         ))),
         None => Ok(()),
     }

@@ -1,6 +1,7 @@
 //! Uploads of local files, and the blobs that carry the large ones.
 
 use base64::prelude::{BASE64_STANDARD, Engine};
+use sandlot_core::text::quoted;
 use sandlot_image::{ContentHash, MAX_FILE_BYTES};
 use sandlot_proto::client::blob_create_response::{UploadTypeOneof, UploadTypesOneof};
 use sandlot_proto::client::mount_put_file_request::DataOneof;
@@ -93,7 +94,8 @@ async fn get_or_create(
 fn named(call: &Call, name: &str) -> Answer<String> {
     let missing = || {
         Refusal::not_found(format!(
-            "Mount {name:.200?} not found: sandlot has no stand-in for it."
+            "Mount {} not found: sandlot has no stand-in for it.",
+            quoted(name)
         ))
     };
     let release = sandlot_core::functions::release_mount(name);

@@ -5,6 +5,7 @@ use std::time::Duration;
 use prost::Message;
 use sandlot_core::functions::{self, Limits, MAX_CONTAINERS, Retries};
 use sandlot_core::ids;
+use sandlot_core::text::quoted;
 use sandlot_proto::client::function::FunctionType;
 use sandlot_proto::client::function_data::RankedFunction;
 use sandlot_proto::client::*;
@@ -109,7 +110,8 @@ fn id_or_new(existing: String) -> Answer<String> {
         None => Ok(ids::new("fu")),
         Some(id) if id.strip_prefix("fu-").is_some_and(is_id) => Ok(id),
         Some(id) => Err(Refusal::invalid(format!(
-            "{id:.80?} is not the id of a function."
+            "{} is not the id of a function.",
+            quoted(&id)
         ))),
     }
 }

@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
 use parking_lot::Mutex;
@@ -67,6 +68,7 @@ pub struct Apps {
     pub environments: Catalog<Environment>,
     daemon: String,
     heartbeats: Mutex<HashMap<String, Arc<Notify>>>,
+    stops: AtomicU64,
 }
 
 impl Apps {
@@ -76,6 +78,7 @@ impl Apps {
             environments: Catalog::new(store),
             daemon: daemon.to_owned(),
             heartbeats: Mutex::default(),
+            stops: AtomicU64::new(0),
         }
     }
 
@@ -115,6 +118,11 @@ impl Apps {
         Ok(app)
     }
 
+    /// How many apps this daemon has stopped. While it stays the same, one that ran still runs.
+    pub(crate) fn stops(&self) -> u64 {
+        self.stops.load(Ordering::SeqCst)
+    }
+
     pub fn heartbeat(&self, id: &str) {
         if let Some(heard) = self.heartbeats.lock().get(id) {
             heard.notify_one();
@@ -152,7 +160,9 @@ impl Apps {
             app.body.stopped_at.get_or_insert_with(unix_time);
             Ok(())
         };
-        self.catalog.update(id, stop).await.map(drop)
+        self.catalog.update(id, stop).await?;
+        self.stops.fetch_add(1, Ordering::SeqCst);
+        Ok(())
     }
 }
 

@@ -7,12 +7,12 @@ use tracing::Instrument;
 
 use super::container::Blueprint;
 use super::owner::{self, Launch};
-use super::{Data, Sandbox, SandboxSpec, limits};
+use super::{Data, Ending, Reason, Sandbox, SandboxSpec, limits};
 use crate::faults::{Operation, Target};
 use crate::process::Process;
 use crate::record::{Definition, History, Phase, Status};
 use crate::secrets::Values;
-use crate::{Core, Result, ids};
+use crate::{Core, Error, Result, ids};
 
 const THREAD_VARIABLES: [&str; 3] = ["OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"];
 
@@ -26,6 +26,7 @@ impl Core {
     /// As on Modal, the id exists at once and the sandbox starts afterwards.
     pub async fn create_sandbox(self: &Arc<Self>, spec: SandboxSpec) -> Result<Created> {
         spec.check()?;
+        let stops = self.apps.stops();
         let app = self.apps.running(&spec.app_id).await?;
         let app_name = app.title().to_owned();
         let target = Target {
@@ -110,6 +111,12 @@ impl Core {
         self.sandboxes.admit(&sandbox, self.config.max_sandboxes)?;
         tokio::spawn(owner);
         sandbox.save(record).await;
+        // A stop that came between the look at the app and the admission has missed this one.
+        if self.apps.stops() != stops
+            && let Err(Error::Conflict(_)) = self.apps.running(&spec.app_id).await
+        {
+            sandbox.end(Ending::new(Reason::AppStopped));
+        }
         Ok(Created { sandbox, warnings })
     }
 }

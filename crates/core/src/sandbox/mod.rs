@@ -220,6 +220,7 @@ impl Sandbox {
         let data = self.data.lock();
         self.main.is_spent(&record.main)
             && data.sidecars.is_empty()
+            && self.definition.exit_snapshot == record.history.exit_snapshot.is_some()
             && data.execs.are_spent(&record.execs)
     }
 

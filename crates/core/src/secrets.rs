@@ -15,6 +15,11 @@ use crate::{Error, Result, ids};
 /// The kernel takes no longer `NAME=value`.
 const MAX_VARIABLE_BYTES: usize = 128 * 1024 - 2;
 
+/// Of nameless secrets, so much is sure to be kept, and up to twice as much.
+const NAMELESS_BYTES: usize = 32 << 20;
+/// What a secret, and each of its variables, takes beside its text.
+const OVERHEAD: usize = 256;
+
 pub type Values = BTreeMap<String, String>;
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -49,8 +54,37 @@ pub struct Variables {
 pub struct Secrets {
     pub catalog: Catalog<Secret>,
     /// Older SDKs send every `env=` as a nameless secret, so those stay off the disk.
-    nameless: Mutex<HashMap<String, Object<Secret>>>,
+    nameless: Mutex<Nameless>,
     salt: String,
+}
+
+/// Those that were used last. When `recent` is full it replaces `older`, and a use moves one back.
+#[derive(Default)]
+struct Nameless {
+    recent: HashMap<String, Object<Secret>>,
+    recent_bytes: usize,
+    older: HashMap<String, Object<Secret>>,
+}
+
+impl Nameless {
+    fn get(&mut self, id: &str) -> Option<Object<Secret>> {
+        match self.older.remove(id) {
+            Some(secret) => Some(self.add(secret)),
+            None => self.recent.get(id).cloned(),
+        }
+    }
+
+    fn add(&mut self, secret: Object<Secret>) -> Object<Secret> {
+        if self.recent_bytes >= NAMELESS_BYTES {
+            self.older = std::mem::take(&mut self.recent);
+            self.recent_bytes = 0;
+        }
+        let variables = secret.body.values.iter();
+        let sizes = variables.map(|(name, value)| name.len() + value.len() + OVERHEAD);
+        self.recent_bytes += sizes.sum::<usize>() + secret.environment.len() + OVERHEAD;
+        self.recent.insert(secret.id.clone(), secret.clone());
+        secret
+    }
 }
 
 impl Secrets {
@@ -84,12 +118,13 @@ impl Secrets {
             id: id.clone(),
             ..Object::new(environment, None, Secret { values })
         };
-        Ok(self.nameless.lock().entry(id).or_insert(secret).clone())
+        let mut nameless = self.nameless.lock();
+        Ok(nameless.get(&id).unwrap_or_else(|| nameless.add(secret)))
     }
 
     /// Stores a nameless secret, for a deployed app that needs it after this daemon.
     pub async fn persist(&self, id: &str) -> Result<()> {
-        let secret = self.nameless.lock().get(id).cloned();
+        let secret = self.nameless.lock().get(id);
         if let Some(secret) = secret {
             self.catalog.put(secret).await?;
         }
@@ -97,7 +132,7 @@ impl Secrets {
     }
 
     pub async fn get(&self, id: &str) -> Result<Object<Secret>> {
-        let nameless = self.nameless.lock().get(id).cloned();
+        let nameless = self.nameless.lock().get(id);
         match nameless {
             Some(secret) => Ok(secret),
             None => self.catalog.get(id).await,
@@ -187,5 +222,28 @@ mod tests {
                 refusal.starts_with("Invalid environment variable") && !refusal.contains("hunter2")
             );
         }
+    }
+
+    #[test]
+    fn nameless_secrets_make_room_unless_they_are_used() {
+        let mut nameless = Nameless::default();
+        let values = Values::from([("A".into(), "x".repeat(NAMELESS_BYTES / 32))]);
+        let secret = || {
+            Object::new(
+                "",
+                None,
+                Secret {
+                    values: values.clone(),
+                },
+            )
+        };
+        let used = nameless.add(secret()).id;
+        let unused = nameless.add(secret()).id;
+        for _ in 0..4 {
+            (0..30).for_each(|_| drop(nameless.add(secret())));
+            assert!(nameless.get(&used).is_some());
+            assert!(nameless.recent.len() + nameless.older.len() <= 64);
+        }
+        assert!(nameless.get(&unused).is_none());
     }
 }

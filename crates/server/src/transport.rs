@@ -11,6 +11,7 @@ use hyper::body::Incoming;
 use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
 use hyper_util::server::conn::auto;
 use tokio::net::{TcpListener, TcpStream};
+use tokio::sync::Semaphore;
 use tokio::time::timeout;
 use tokio_rustls::TlsAcceptor;
 use tokio_util::either::Either;
@@ -25,6 +26,8 @@ const TLS_HANDSHAKE: u8 = 0x16;
 const GREETING_TIME: Duration = Duration::from_secs(60);
 /// A failed `accept` would otherwise spin while descriptors are short.
 const ACCEPT_BACKOFF: Duration = Duration::from_millis(50);
+/// Each takes a descriptor of the daemon, which a function's code must not use up.
+const MAX_CONTAINER_CONNECTIONS: usize = 1024;
 /// Every sandbox can have a wait and two reads open on one connection.
 const MAX_STREAMS: u32 = 20_000;
 const STREAM_WINDOW: u32 = 2 << 20;
@@ -43,9 +46,16 @@ pub(crate) async fn serve(
     closed: CancellationToken,
 ) {
     let routes = web::routes(server.clone(), &caller);
+    let places = Arc::new(Semaphore::new(match caller {
+        Caller::Owner => Semaphore::MAX_PERMITS,
+        Caller::Container(_) => MAX_CONTAINER_CONNECTIONS,
+    }));
     while let Some(accepted) = closed.run_until_cancelled(listener.accept()).await {
         let Ok((socket, _)) = accepted else {
             tokio::time::sleep(ACCEPT_BACKOFF).await;
+            continue;
+        };
+        let Ok(place) = places.clone().try_acquire_owned() else {
             continue;
         };
         let connection = connection(socket, server.clone(), caller.clone(), routes.clone());
@@ -54,6 +64,7 @@ pub(crate) async fn serve(
             if let Some(Err(error)) = closed.run_until_cancelled(connection).await {
                 tracing::debug!("a connection ended: {error}");
             }
+            drop(place);
         });
     }
 }

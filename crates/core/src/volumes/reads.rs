@@ -77,10 +77,8 @@ impl Pins {
         }
     }
 
-    pub fn expire(&self) {
-        self.0
-            .lock()
-            .retain(|_, pin| pin.used.elapsed() < PIN_SILENCE);
+    pub fn expire(&self, now: Instant) {
+        self.0.lock().retain(|_, pin| now - pin.used < PIN_SILENCE);
     }
 
     pub fn clear(&self) {
@@ -197,5 +195,26 @@ impl Volumes {
         let chunks = ReaderStream::with_capacity(reader, CHUNK_BYTES)
             .map_err(|error| Error::during("reading a volume")(error));
         Ok(chunks.chain(ending).boxed())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::volumes::folder::Folder;
+
+    #[tokio::test]
+    async fn stalled_downloads_keep_few_generations_and_not_for_long() {
+        let (folder, pins) = (tempfile::tempdir().unwrap(), Pins::default());
+        let began = Instant::now();
+        for number in 0..=256 {
+            let mut generation = Folder::at(folder.path().into()).head().await.unwrap();
+            generation.name = number.to_string();
+            pins.add(generation, 1);
+        }
+        pins.expire(began + Duration::from_secs(599));
+        assert!(!pins.0.lock().contains_key("0") && pins.0.lock().contains_key("256"));
+        pins.expire(Instant::now() + Duration::from_secs(600));
+        assert!(pins.0.lock().is_empty());
     }
 }

@@ -1,12 +1,24 @@
 //! Frees what nothing needs any more: old generations, deleted volumes and ephemeral ones.
 
-use std::time::Duration;
+use std::path::Path;
+use std::time::{Duration, Instant};
 
-use super::Volumes;
+use super::{Volume, Volumes};
 use crate::{Error, Result, home};
 
 /// The SDKs send a heartbeat every five minutes.
 const EPHEMERAL_SILENCE: Duration = Duration::from_secs(15 * 60);
+
+impl Volume {
+    /// `silence` is known only of this daemon's own ephemeral volumes.
+    fn is_abandoned(&self, silence: Option<Duration>, home: &Path) -> bool {
+        match (silence, &self.daemon) {
+            (Some(silence), _) => silence > EPHEMERAL_SILENCE,
+            (None, Some(daemon)) => !home::is_alive(home, daemon),
+            (None, None) => false,
+        }
+    }
+}
 
 impl Volumes {
     pub(super) fn sweep_later(&self, id: String) {
@@ -44,15 +56,16 @@ impl Volumes {
 
     /// Also clears what dead daemons have left.
     pub(crate) async fn tidy(&self) -> Result<()> {
-        self.0.pins.expire();
+        self.0.pins.expire(Instant::now());
+        self.0.used.lock().retain(|id| self.folder(id).exists());
         for volume in self.0.catalog.all().await? {
-            let last_heard = self.0.heartbeats.lock().get(&volume.id).copied();
-            let abandoned = match (last_heard, &volume.body.daemon) {
-                (Some(last), _) => last.elapsed() > EPHEMERAL_SILENCE,
-                (None, Some(daemon)) => !home::is_alive(&self.0.home, daemon),
-                (None, None) => false,
-            };
-            if abandoned {
+            let silence = self
+                .0
+                .heartbeats
+                .lock()
+                .get(&volume.id)
+                .map(Instant::elapsed);
+            if volume.body.is_abandoned(silence, &self.0.home) {
                 // Another daemon may have been quicker.
                 _ = self.delete(&volume.id).await;
             }
@@ -87,5 +100,30 @@ impl Volumes {
         }
         self.0.tasks.close();
         self.0.tasks.wait().await;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::home::DaemonDir;
+    use crate::volumes::Version;
+
+    #[test]
+    fn an_ephemeral_volume_is_abandoned_after_a_silence_or_with_its_daemon() {
+        let home = tempfile::tempdir().unwrap();
+        let living = DaemonDir::create(home.path()).unwrap();
+        let is_abandoned = |daemon: Option<&str>, seconds: Option<u64>| {
+            let volume = Volume {
+                version: Version::V1,
+                daemon: daemon.map(str::to_owned),
+            };
+            volume.is_abandoned(seconds.map(Duration::from_secs), home.path())
+        };
+        assert!(!is_abandoned(Some(&living.id), Some(900)));
+        assert!(is_abandoned(Some(&living.id), Some(901)));
+        assert!(!is_abandoned(Some(&living.id), None));
+        assert!(is_abandoned(Some("dead"), None));
+        assert!(!is_abandoned(None, None));
     }
 }

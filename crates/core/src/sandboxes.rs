@@ -25,9 +25,34 @@ struct Table {
     running: BTreeMap<u64, Arc<Sandbox>>,
     /// By app id and name.
     named: HashMap<(String, String), Arc<Sandbox>>,
-    recent: VecDeque<(Instant, Arc<Sandbox>)>,
-    unread: VecDeque<(Instant, Arc<Sandbox>)>,
+    ended: Ended<Arc<Sandbox>>,
     is_closed: bool,
+}
+
+/// Oldest first, with the time of each one's end.
+struct Ended<T> {
+    recent: VecDeque<(Instant, T)>,
+    unread: VecDeque<(Instant, T)>,
+}
+
+impl<T> Default for Ended<T> {
+    fn default() -> Self {
+        Self {
+            recent: VecDeque::new(),
+            unread: VecDeque::new(),
+        }
+    }
+}
+
+impl<T> Ended<T> {
+    fn next_to_forget(&mut self, now: Instant) -> Option<(Instant, T)> {
+        let is_crowded = self.recent.len() > RECENT;
+        let is_old = |(ended, _): &mut (Instant, T)| now - *ended >= KEPT_FOR;
+        let recent = self
+            .recent
+            .pop_front_if(|oldest| is_crowded || is_old(oldest));
+        recent.or_else(|| self.unread.pop_front_if(is_old))
+    }
 }
 
 impl Table {
@@ -97,7 +122,10 @@ impl Sandboxes {
         let mut table = self.0.lock();
         table.running.remove(&sandbox.created_at.to_bits());
         table.release_name(sandbox);
-        table.recent.push_back((Instant::now(), sandbox.clone()));
+        table
+            .ended
+            .recent
+            .push_back((Instant::now(), sandbox.clone()));
     }
 
     /// Leaves ended sandboxes to their stored records.
@@ -106,7 +134,7 @@ impl Sandboxes {
             let record = sandbox.record();
             let is_needed = ended.elapsed() < KEPT_FOR && !sandbox.is_spent(&record);
             if is_needed {
-                self.0.lock().unread.push_back((ended, sandbox));
+                self.0.lock().ended.unread.push_back((ended, sandbox));
             } else {
                 // Clients may have waited and read since its end.
                 sandbox.save(record).await;
@@ -116,16 +144,7 @@ impl Sandboxes {
     }
 
     fn next_to_forget(&self) -> Option<(Instant, Arc<Sandbox>)> {
-        let table = &mut *self.0.lock();
-        let is_crowded = table.recent.len() > RECENT;
-        let recent = table
-            .recent
-            .pop_front_if(|(ended, _)| is_crowded || ended.elapsed() >= KEPT_FOR);
-        recent.or_else(|| {
-            table
-                .unread
-                .pop_front_if(|(ended, _)| ended.elapsed() >= KEPT_FOR)
-        })
+        self.0.lock().ended.next_to_forget(Instant::now())
     }
 
     /// Newest first.
@@ -232,5 +251,23 @@ impl Core {
             ..Default::default()
         })
         .await
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_crowd_pushes_out_no_sandbox_with_unread_output_but_ten_minutes_do() {
+        let (mut ended, began) = (Ended::default(), Instant::now());
+        ended.unread.push_back((began, 0));
+        ended.recent.extend((1..=257).map(|number| (began, number)));
+        let mut forgotten_after = |seconds| {
+            let next = || ended.next_to_forget(began + Duration::from_secs(seconds));
+            Vec::from_iter(std::iter::from_fn(next).map(|(_, number)| number))
+        };
+        assert_eq!(forgotten_after(599), [1]);
+        assert_eq!(forgotten_after(600), Vec::from_iter((2..=257).chain([0])));
     }
 }

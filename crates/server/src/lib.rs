@@ -36,9 +36,25 @@ struct Server {
 /// For clients that have no channel for warnings.
 fn warn_once(text: &str) {
     static LOGGED: Mutex<BTreeSet<String>> = Mutex::new(BTreeSet::new());
-    let mut logged = LOGGED.lock();
-    if logged.len() < MAX_LOGGED_WARNINGS && logged.insert(text.to_owned()) {
+    if is_news(&mut LOGGED.lock(), text) {
         // It may hold a name that a function's container chose.
         tracing::warn!("{}", text.replace(char::is_control, " "));
+    }
+}
+
+fn is_news(logged: &mut BTreeSet<String>, text: &str) -> bool {
+    logged.len() < MAX_LOGGED_WARNINGS && logged.insert(text.to_owned())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_thousand_warnings_are_logged_once_each() {
+        let mut logged = BTreeSet::new();
+        let twice = (0..2000).flat_map(|number| [number, number]);
+        let news = twice.filter(|number| is_news(&mut logged, &number.to_string()));
+        assert!(news.eq(0..1000));
     }
 }

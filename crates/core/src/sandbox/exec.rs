@@ -73,26 +73,23 @@ impl Execs {
 
     /// Frees the output that has been read, and forgets the oldest of many.
     pub fn tidy(&mut self) {
-        let (now, mut left) = (unix_time(), self.in_order.len());
+        self.tidy_at(unix_time());
+    }
+
+    fn tidy_at(&mut self, now: f64) {
+        let mut left = self.in_order.len();
         self.in_order.retain(|process| {
             let Some(age) = process.finished_at().map(|at| now - at) else {
                 return true;
             };
-            if age
-                > if process.is_filesystem_call() {
-                    FILE_CONTENTS_KEPT_SECONDS
-                } else {
-                    KEPT_SECONDS
-                }
-            {
+            let output_kept_seconds = match process.is_filesystem_call() {
+                true => FILE_CONTENTS_KEPT_SECONDS,
+                false => KEPT_SECONDS,
+            };
+            if age > output_kept_seconds {
                 process.release_read_output();
             }
-            let is_kept = left
-                <= if age > KEPT_SECONDS {
-                    RECORDED
-                } else {
-                    MOST_KEPT
-                };
+            let is_kept = left <= RECORDED || (left <= MOST_KEPT && age <= KEPT_SECONDS);
             if !is_kept {
                 self.by_id.remove(&process.id);
                 left -= 1;
@@ -282,4 +279,57 @@ struct Run {
     timeout: Option<Duration>,
     /// Until its deadline is set.
     hold: Hold,
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::process::SpoolSpace;
+
+    fn process(id: impl ToString) -> Arc<Process> {
+        Arc::new(Process::new(id.to_string(), &[], None, Arc::default()))
+    }
+
+    async fn read_stderr(process: &Process) -> Result<usize> {
+        let (mut reader, mut length) = (process.stderr.reader(0), 0);
+        while let Some(chunk) = reader.next().await? {
+            length += chunk.len();
+        }
+        Ok(length)
+    }
+
+    #[test]
+    fn the_oldest_ended_commands_are_forgotten_by_count_and_then_by_age() {
+        let began = unix_time();
+        let mut execs: Execs = (0..=10_000).map(process).collect();
+        for process in &execs.in_order[1..] {
+            process.finish(Outcome::Code(0));
+        }
+        let mut kept_at = |now| {
+            execs.tidy_at(now);
+            assert_eq!(execs.in_order[0].id, "0", "it still runs");
+            (execs.by_id.len(), execs.in_order[1].id.clone())
+        };
+        assert_eq!(kept_at(began + 599.0), (10_000, "2".into()));
+        assert_eq!(kept_at(unix_time() + 601.0), (1000, "9002".into()));
+    }
+
+    #[tokio::test]
+    async fn output_is_freed_only_if_it_has_been_read_and_is_ten_minutes_old() {
+        let folder = tempfile::tempdir().unwrap();
+        let space = SpoolSpace::new(folder.path().into(), u64::MAX);
+        let (began, output) = (unix_time(), "x".repeat(20_000));
+        let (read, unread) = (process("read"), process("unread"));
+        let mut execs = Execs::from_iter([read.clone(), unread.clone()]);
+        for process in [&read, &unread] {
+            process.never_ran(Outcome::Code(0), &output, &space).await;
+        }
+        for _ in 0..2 {
+            assert_eq!(read_stderr(&read).await.unwrap(), output.len());
+            execs.tidy_at(began + 599.0);
+        }
+        execs.tidy_at(unix_time() + 601.0);
+        assert!(matches!(read_stderr(&read).await, Err(Error::NotFound(_))));
+        assert_eq!(read_stderr(&unread).await.unwrap(), output.len());
+    }
 }

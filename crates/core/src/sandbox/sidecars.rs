@@ -39,6 +39,29 @@ impl Sidecar {
     }
 }
 
+fn reserve(sidecars: &mut Vec<Arc<Sidecar>>, name: String) -> Result<Arc<Sidecar>> {
+    let running = || sidecars.iter().filter(|sidecar| sidecar.result().is_none());
+    if running().any(|sidecar| sidecar.name == name) {
+        return Err(Error::AlreadyExists(format!(
+            "A container named '{name}' already exists in this Sandbox."
+        )));
+    }
+    if running().count() >= MAX_RUNNING || sidecars.len() >= MAX_LISTED {
+        return Err(Error::Exhausted(format!(
+            "A Sandbox runs at most {MAX_RUNNING} sidecars at once, and {MAX_LISTED} in its life."
+        )));
+    }
+    let sidecar = Arc::new(Sidecar {
+        id: ids::new("ctr"),
+        name,
+        container: Mutex::default(),
+        stop: CancellationToken::new(),
+        result: watch::Sender::default(),
+    });
+    sidecars.push(sidecar.clone());
+    Ok(sidecar)
+}
+
 impl Sandbox {
     /// Not cancel-safe.
     pub async fn add_sidecar(
@@ -62,7 +85,7 @@ impl Sandbox {
             .env
             .extend(identity_variables(&self.id, &blueprint.image.id));
         let (follower, live) = self.join_live().await?;
-        let sidecar = self.reserve(name)?;
+        let sidecar = reserve(&mut self.data.lock().sidecars, name)?;
         let runtime = live
             .runtime
             .add_container(blueprint.runtime_spec())
@@ -90,30 +113,6 @@ impl Sandbox {
             followed.result.send_replace(Some(ending));
             drop(follower);
         });
-        Ok(sidecar)
-    }
-
-    fn reserve(&self, name: String) -> Result<Arc<Sidecar>> {
-        let sidecars = &mut self.data.lock().sidecars;
-        let running = || sidecars.iter().filter(|sidecar| sidecar.result().is_none());
-        if running().any(|sidecar| sidecar.name == name) {
-            return Err(Error::AlreadyExists(format!(
-                "A container named '{name}' already exists in this Sandbox."
-            )));
-        }
-        if running().count() >= MAX_RUNNING || sidecars.len() >= MAX_LISTED {
-            return Err(Error::Exhausted(format!(
-                "A Sandbox runs at most {MAX_RUNNING} sidecars at once, and {MAX_LISTED} in its life."
-            )));
-        }
-        let sidecar = Arc::new(Sidecar {
-            id: ids::new("ctr"),
-            name,
-            container: Mutex::default(),
-            stop: CancellationToken::new(),
-            result: watch::Sender::default(),
-        });
-        sidecars.push(sidecar.clone());
         Ok(sidecar)
     }
 
@@ -189,5 +188,23 @@ impl Sandbox {
             .filter(|_| sidecar.result().is_none());
         running
             .ok_or_else(|| Error::Conflict(format!("Container '{}' is not running.", sidecar.name)))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_sandbox_has_a_thousand_sidecars_in_its_life() {
+        let mut sidecars = Vec::new();
+        for _ in 0..1000 {
+            let sidecar = reserve(&mut sidecars, "side".into()).unwrap();
+            sidecar.result.send_replace(Some(Ending::exit(0)));
+        }
+        let refused = reserve(&mut sidecars, "side".into());
+        assert!(
+            matches!(refused, Err(Error::Exhausted(text)) if text.contains("1000 in its life"))
+        );
     }
 }

@@ -9,7 +9,7 @@ use bytesize::ByteSize;
 use nix::sys::signal::Signal::{SIGHUP, SIGINT, SIGTERM};
 use sandlot_core::Core;
 use sandlot_core::account::words::count;
-use sandlot_image::{Image, Images, Listed, Origin, Prune, Pruned};
+use sandlot_image::{Image, Listed, Origin, Prune, Pruned};
 
 use crate::options::StoreOptions;
 use crate::signals::Signals;
@@ -63,7 +63,7 @@ enum Action {
         #[arg(required = true, value_name = "TAG|ID")]
         names: Vec<String>,
     },
-    /// Free the space of what no image or running sandbox needs
+    /// Free the space of what no image, deployed app or running sandbox needs
     Prune {
         /// Also drop stand-ins, the build cache and uploaded files
         #[arg(long, short)]
@@ -75,7 +75,7 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
     let mut signals = Signals::catch(&[SIGHUP, SIGINT, SIGTERM])?;
     let core = Core::open(args.store.config()?, 0).await?;
     let outcome = tokio::select! {
-        outcome = args.action.perform(&core.images) => outcome,
+        outcome = args.action.perform(&core) => outcome,
         caught = signals.next() => Err(anyhow::anyhow!("stopped by {}", caught.signal)),
     };
     core.shutdown().await;
@@ -88,7 +88,8 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
 
 impl Action {
     /// Returns what to print.
-    async fn perform(self, images: &Images) -> anyhow::Result<String> {
+    async fn perform(self, core: &Core) -> anyhow::Result<String> {
+        let images = &core.images;
         Ok(match self {
             Self::Import { tag, file } => id_line(&images.import(&tag, &or_stdin(file)).await?),
             Self::Pull { tags } => {
@@ -127,11 +128,12 @@ impl Action {
             }
             Self::Prune { all } => {
                 let prune = if all { Prune::All } else { Prune::Unused };
+                let needed = sandlot_server::needs_of_deployed_apps(core).await?;
                 let Pruned {
                     images,
                     layers,
                     bytes,
-                } = images.prune(prune).await?;
+                } = images.prune(prune, needed).await?;
                 let (images, layers) = (count(images, "image"), count(layers, "layer"));
                 format!(
                     "Removed {images} and {layers}, which freed {}.\n",

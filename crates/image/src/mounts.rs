@@ -97,6 +97,16 @@ impl Images {
 }
 
 impl Store {
+    /// The hashes of a mount's list and of its files. Any other id has none.
+    pub(crate) fn uploads_of(&self, id: &str) -> Vec<String> {
+        let files = self.mount(id).unwrap_or_default().into_iter();
+        let list = id.strip_prefix("mo-").map(str::to_owned);
+        files
+            .map(|file| file.hash.to_string())
+            .chain(list)
+            .collect()
+    }
+
     fn mount(&self, id: &str) -> Result<Vec<MountFile>> {
         let read = || {
             let hash = ContentHash::from_hex(id.strip_prefix("mo-")?).ok()?;

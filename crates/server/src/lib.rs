@@ -21,6 +21,7 @@ use sandlot_core::Core;
 use tokio_util::sync::CancellationToken;
 
 pub use daemon::Daemon;
+pub use rpc::functions::needs_of_deployed_apps;
 
 const MAX_LOGGED_WARNINGS: usize = 1000;
 

@@ -13,9 +13,7 @@ use std::sync::{Arc, OnceLock};
 use bytes::Bytes;
 use futures::future::BoxFuture;
 use parking_lot::Mutex;
-use sandlot_image::Image;
 use tokio::net::TcpListener;
-use tokio::sync::OnceCell;
 use tokio_util::sync::CancellationToken;
 
 pub use self::calls::{Call, Input, Outcome, Output, Wanted};
@@ -49,7 +47,8 @@ pub struct Functions {
     staged: Mutex<HashMap<String, Function>>,
     pools: Mutex<HashMap<String, Arc<Pool>>>,
     calls: Mutex<calls::Calls>,
-    dependencies: OnceCell<Image>,
+    /// The id of the image that holds what the SDK imports.
+    dependencies: tokio::sync::Mutex<Option<String>>,
     api: OnceLock<Arc<dyn Api>>,
 }
 
@@ -60,7 +59,7 @@ impl Functions {
             staged: Mutex::default(),
             pools: Mutex::default(),
             calls: Mutex::default(),
-            dependencies: OnceCell::new(),
+            dependencies: tokio::sync::Mutex::default(),
             api: OnceLock::new(),
         }
     }

@@ -88,6 +88,17 @@ impl Core {
             .await
     }
 
+    /// The functions of deployed apps, each with the ids of the images that it runs on.
+    pub async fn deployed_functions(&self) -> Result<Vec<(Function, Vec<String>)>> {
+        let mut deployed = Vec::new();
+        for Object { body: function, .. } in self.functions.catalog.all().await? {
+            let mut images = sdk::fetched_parts(self, &function).await?;
+            images.push(function.image_id.clone());
+            deployed.push((function, images));
+        }
+        Ok(deployed)
+    }
+
     /// The definition that is in effect.
     pub async fn function(self: &Arc<Self>, id: &str) -> Result<Arc<Function>> {
         Ok(self.current_pool(id).await?.function())

@@ -61,17 +61,12 @@ pub(super) async fn prepare(core: &Core, function: &Function) -> Result<Image> {
         dockerfile: INSTALL.to_owned(),
         ..BuildRequest::default()
     };
-    let dependencies = core
-        .functions
-        .dependencies
-        .get_or_try_init(|| dependencies(core))
-        .await?;
     request
         .bases
         .insert("function".into(), function.image_id.clone());
     request
         .bases
-        .insert("dependencies".into(), dependencies.id.clone());
+        .insert("dependencies".into(), dependencies(core).await?);
     let sdk = match release_of(&function.sdk_mount_id) {
         Some(version) => release(core, version).await?,
         None => uploaded(core, &function.sdk_mount_id).await?,
@@ -98,27 +93,54 @@ pub(super) fn add_to(container: &mut ContainerSpec, image: &Image, mut prepared:
     }
 }
 
-async fn dependencies(core: &Core) -> Result<Image> {
-    let request = BuildRequest {
+/// The parts of [`prepare`] that could not be made again without the network, by image id.
+pub(super) async fn fetched_parts(core: &Core, function: &Function) -> Result<Vec<String>> {
+    let release = release_of(&function.sdk_mount_id).map(release_request);
+    let mut ids = Vec::new();
+    for request in release.into_iter().chain([dependencies_request()]) {
+        match core.images.cached_for(request).await.map_err(Error::from) {
+            Err(Error::NotFound(_)) => {}
+            found => ids.extend(found?),
+        }
+    }
+    Ok(ids)
+}
+
+fn dependencies_request() -> BuildRequest {
+    BuildRequest {
         dockerfile: DEPENDENCIES.to_owned(),
         context_files: [("/requirements.txt".to_owned(), PINS.into())].into(),
         ..BuildRequest::default()
-    };
-    build(core, request).await?.map_err(|cause| {
+    }
+}
+
+fn release_request(version: &str) -> BuildRequest {
+    BuildRequest {
+        dockerfile: RELEASE.to_owned(),
+        build_args: [("VERSION".to_owned(), version.to_owned())].into(),
+        ..BuildRequest::default()
+    }
+}
+
+/// The image's id, which is looked for again only if it has been pruned.
+async fn dependencies(core: &Core) -> Result<String> {
+    let mut known = core.functions.dependencies.lock().await;
+    if let Some(id) = &*known
+        && core.images.get(id).await.is_ok()
+    {
+        return Ok(id.clone());
+    }
+    let image = build(core, dependencies_request()).await?.map_err(|cause| {
         Error::Failed(format!(
             "Functions need the packages that Modal's SDK imports, which sandlot fetches once. Run \
              one with the network, or bring them with `sandlot image load`. Fetching failed: {cause}"
         ))
-    })
+    })?;
+    Ok(known.insert(image.id).clone())
 }
 
 async fn release(core: &Core, version: &str) -> Result<Image> {
-    let request = BuildRequest {
-        dockerfile: RELEASE.to_owned(),
-        build_args: [("VERSION".to_owned(), version.to_owned())].into(),
-        ..BuildRequest::default()
-    };
-    build(core, request).await?.map_err(|cause| {
+    build(core, release_request(version)).await?.map_err(|cause| {
         Error::Failed(format!(
             "Set MODAL_SYNC_ENTRYPOINT=1, as `sandlot run` and `sandlot env` do, so that the SDK \
              uploads itself. Without it sandlot fetches modal {version}, which failed: {cause}"

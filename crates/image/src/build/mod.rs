@@ -176,6 +176,26 @@ impl Images {
         Ok(started)
     }
 
+    /// The ids of the images with which the cache answers a request that has no bases: its sources
+    /// and its result. Nothing is fetched or built.
+    pub async fn cached_for(&self, request: BuildRequest) -> Result<Vec<String>> {
+        let lookup = Lookup {
+            pull: Pull::Never,
+            ..Lookup::default()
+        };
+        let build = self.prepare(request, BTreeMap::new(), lookup).await?;
+        let ready = || {
+            build
+                .sources
+                .iter()
+                .filter_map(|(name, source)| Some((name, source.ready()?)))
+        };
+        let mut ids: Vec<_> = ready().map(|(_, image)| image.id.clone()).collect();
+        let name = build.request.cache_name(ready());
+        ids.extend(self.record_of(&name).await?.map(|result| result.id));
+        Ok(ids)
+    }
+
     /// The log of a build that this daemon is running or ran lately.
     pub fn build_log(&self, id: &str) -> Option<BuildLog> {
         let jobs = self.0.builds.0.lock();

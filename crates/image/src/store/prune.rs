@@ -13,7 +13,7 @@ use crate::error::Context;
 use crate::image::{Origin, Record};
 use crate::{Images, Result, random_key};
 
-/// Clients and deployed functions name uploads long after sending them.
+/// Clients name uploads long after sending them.
 const UPLOAD_LIFETIME: Duration = Duration::from_secs(30 * 24 * 3600);
 /// Bounds the descriptors that hold leases.
 const BATCH: usize = 256;
@@ -34,7 +34,8 @@ pub struct Pruned {
 }
 
 impl Images {
-    pub async fn prune(&self, prune: Prune) -> Result<Pruned> {
+    /// `needed` has the ids of more images to keep, and of mounts whose uploads to keep.
+    pub async fn prune(&self, prune: Prune, needed: HashSet<String>) -> Result<Pruned> {
         let daemons = self.0.config.home.join("daemons");
         let own = self.0.config.daemon_id.clone();
         let work = move |store: &Store, trash: &Path| {
@@ -46,7 +47,7 @@ impl Images {
                 .collect();
             store.drop_scopes(|scope| !scope.is_empty() && !running.contains(scope))?;
             let (images, refs) = store.index.contents()?;
-            let unwanted = unwanted_images(&images, &refs, prune);
+            let unwanted = unwanted_images(&images, &refs, prune, &needed);
             store.index.delete_images(&unwanted)?;
 
             let mut trees = Vec::new();
@@ -57,7 +58,8 @@ impl Images {
             let (_, archive_bytes) = store.sweep(&list(&store.archives)?, trash)?;
             let alone = running.iter().all(|daemon| *daemon == own);
             let all_uploads = prune == Prune::All && alone;
-            let upload_bytes = store.sweep_uploads(all_uploads)?;
+            let mounted = needed.iter().flat_map(|id| store.uploads_of(id)).collect();
+            let upload_bytes = store.sweep_uploads(all_uploads, &mounted)?;
             Ok(Pruned {
                 images: unwanted.len(),
                 layers,
@@ -159,9 +161,12 @@ impl Store {
         Ok((count, bytes))
     }
 
-    fn sweep_uploads(&self, all: bool) -> Result<u64> {
+    fn sweep_uploads(&self, all: bool, kept: &HashSet<String>) -> Result<u64> {
         let mut bytes = 0;
         for path in list(&self.files)? {
+            if kept.contains(&name_of(&path)) {
+                continue;
+            }
             let Ok(metadata) = fs::metadata(&path) else {
                 continue;
             };
@@ -177,7 +182,12 @@ impl Store {
     }
 }
 
-fn unwanted_images(images: &[Record], refs: &[RefRow], prune: Prune) -> Vec<String> {
+fn unwanted_images(
+    images: &[Record],
+    refs: &[RefRow],
+    prune: Prune,
+    needed: &HashSet<String>,
+) -> Vec<String> {
     let named_by = |kinds: fn(&RefKind) -> bool| -> HashSet<&str> {
         refs.iter()
             .filter(|row| kinds(&row.name.kind))
@@ -191,6 +201,7 @@ fn unwanted_images(images: &[Record], refs: &[RefRow], prune: Prune) -> Vec<Stri
             .filter(|i| i.origin == Origin::Snapshot)
             .map(|i| &*i.id),
     );
+    kept.extend(needed.iter().map(String::as_str));
     for expired in images.iter().filter(|image| image.has_expired()) {
         kept.remove(&*expired.id);
     }

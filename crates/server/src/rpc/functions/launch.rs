@@ -1,6 +1,6 @@
 //! What a function's container is started with, and its own way to the API.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 use std::sync::{Arc, Weak};
 
 use futures::FutureExt;
@@ -54,6 +54,19 @@ impl Api for Launcher {
     fn warn(&self, text: &str) {
         crate::warn_once(text);
     }
+}
+
+/// The ids of all that deployed functions are started with, which pruning must spare.
+pub async fn needs_of_deployed_apps(core: &Core) -> Result<HashSet<String>> {
+    let mut ids = HashSet::new();
+    for (function, images) in core.deployed_functions().await? {
+        let definition = definition_of(&function)?;
+        let objects = definition.object_dependencies.into_iter();
+        ids.extend(images);
+        ids.extend(definition.mount_ids);
+        ids.extend(objects.map(|object| object.object_id));
+    }
+    Ok(ids)
 }
 
 fn definition_of(function: &functions::Function) -> Result<Function> {

@@ -275,6 +275,8 @@ mod tests {
             ("terminate = \"oom\"", "line 3: unknown variant `oom`"),
             ("delay_start = 5", "line 3: write a duration"),
             ("limits = { memory = 256 }", "line 3: write a size"),
+            ("limits = { cpu = 0.009 }", "line 2: `cpu`"),
+            ("limits = { cpu = 1025 }", "line 2: `cpu`"),
             ("call = \"exec\"", "line 2: `call` and `error`"),
             ("after = \"1s\"", "line 2: `after`"),
             (

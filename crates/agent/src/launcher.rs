@@ -19,6 +19,7 @@ use sandlot_sys::Forked;
 use serde::Serialize;
 
 use crate::container::mounts::set_propagation;
+use crate::container::seccomp;
 use crate::failure::{Result, Step};
 use crate::protocol::{Job, Reply};
 use crate::{channel, container, worker};
@@ -43,7 +44,7 @@ pub fn run() -> ExitCode {
         let Ok([socket]) = channel::exactly(sockets) else {
             continue;
         };
-        match sandlot_sys::fork(CloneFlags::CLONE_NEWPID).step("creating a PID namespace") {
+        match sandlot_sys::fork_init().step("creating a PID namespace") {
             Ok(Forked::Parent(_)) => {}
             Ok(Forked::Child) => {
                 drop(daemon);
@@ -86,12 +87,14 @@ fn settle_in() -> Result<()> {
     SigSet::empty()
         .thread_set_mask()
         .step("unmasking signals")?;
+    sandlot_sys::reset_signals();
     umask(Mode::empty());
-    chdir("/").step("leaving the daemon's folder")
+    chdir("/").step("leaving the daemon's folder")?;
+    seccomp::confine_launcher()
 }
 
 fn run_job(socket: OwnedFd) {
-    sandlot_sys::reset_signals();
+    sandlot_sys::keep_ended_children();
     let Ok(Some((job, descriptors))) = channel::receive(&socket) else {
         return;
     };

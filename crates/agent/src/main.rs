@@ -7,7 +7,7 @@ fn main() -> ExitCode {
     match (arguments.next(), arguments.next()) {
         (Some(name), None) if name == LAUNCHER_NAME => launcher::run(),
         (_, Some(argument)) if argument == TRY_FORK => {
-            let forked = sandlot_sys::fork(nix::sched::CloneFlags::empty());
+            let forked = sandlot_sys::fork();
             ExitCode::from(u8::from(forked.is_err()))
         }
         (_, argument) => tool::run(&argument.unwrap_or_default()),

@@ -4,15 +4,17 @@
 mod lease;
 mod loop_device;
 mod mount;
+mod namespace_holder;
 mod process;
 mod seccomp;
 
 pub use lease::may_have_writers;
 pub use loop_device::LoopDevice;
 pub use mount::make_read_only;
+pub use namespace_holder::NamespaceHolder;
 pub use process::{
-    Forked, close_inherited_descriptors, exit_now, fork, fork_into_cgroup,
-    reap_children_automatically, reset_signals, tie_to_parent,
+    Forked, close_inherited_descriptors, exit_now, fork, fork_init, fork_into_cgroup,
+    keep_ended_children, reap_children_automatically, reset_signals, tie_to_parent,
 };
 pub use seccomp::load_seccomp_filter;
 

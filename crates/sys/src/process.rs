@@ -18,12 +18,17 @@ pub enum Forked {
     Child,
 }
 
-/// Forks into new `namespaces`. Fails with `EINVAL` in a process that has threads.
-pub fn fork(namespaces: CloneFlags) -> io::Result<Forked> {
-    let allowed = CloneFlags::CLONE_NEWUSER | CloneFlags::CLONE_NEWNET | CloneFlags::CLONE_NEWPID;
-    if !allowed.contains(namespaces) {
-        return Err(io::Error::from_raw_os_error(libc::EINVAL));
-    }
+/// Fails with `EINVAL` in a process that has threads.
+pub fn fork() -> io::Result<Forked> {
+    fork_with(CloneFlags::empty())
+}
+
+/// Forks the PID 1 of a new PID namespace.
+pub fn fork_init() -> io::Result<Forked> {
+    fork_with(CloneFlags::CLONE_NEWPID)
+}
+
+fn fork_with(namespaces: CloneFlags) -> io::Result<Forked> {
     require_one_thread()?;
     let flags = libc::c_long::from(namespaces.bits() | libc::SIGCHLD);
     // SAFETY: the flags share no memory, so the child runs on its own copy of the stack, and there
@@ -51,7 +56,7 @@ pub fn fork_into_cgroup(cgroup: BorrowedFd) -> io::Result<Forked> {
         cgroup: cgroup.as_raw_fd() as u64,
         ..CloneArgs::default()
     };
-    // SAFETY: as in `fork`. `args` has the kernel's layout and holds no pointer.
+    // SAFETY: as in `fork_with`. `args` has the kernel's layout and holds no pointer.
     forked(unsafe { libc::syscall(libc::SYS_clone3, &raw const args, size_of::<CloneArgs>()) })
 }
 
@@ -95,6 +100,12 @@ pub fn reset_signals() {
 pub fn reap_children_automatically() {
     // SAFETY: ignoring a signal runs no code of ours.
     unsafe { libc::signal(libc::SIGCHLD, libc::SIG_IGN) };
+}
+
+/// Undoes [`reap_children_automatically`].
+pub fn keep_ended_children() {
+    // SAFETY: the default action runs no code of ours.
+    unsafe { libc::signal(libc::SIGCHLD, libc::SIG_DFL) };
 }
 
 /// Has the kernel kill the command's process when the thread that starts it ends.

@@ -60,7 +60,7 @@ impl Placement {
         let placed = born_inside.is_some();
         // A group at its process limit refuses births but admits moves, so an exec can still
         // clean up after a fork loop.
-        let forked = born_inside.map_or_else(|| sandlot_sys::fork(CloneFlags::empty()), Ok);
+        let forked = born_inside.map_or_else(sandlot_sys::fork, Ok);
         Ok(match forked.step("starting a process")? {
             Forked::Parent(pid) => Birth::Parent(pid),
             Forked::Child => Birth::Child { placed },

@@ -54,7 +54,7 @@ pub fn forbid_user_namespaces(limits: File) -> Result<()> {
 pub fn drop_capabilities() -> Result<()> {
     let drop_others = || {
         let mut kept = CapsHashSet::from(KEPT);
-        for &capability in caps::runtime::thread_all_supported().difference(&kept) {
+        for &capability in caps::all().difference(&kept) {
             caps::drop(None, CapSet::Bounding, capability)?;
         }
         kept.insert(Capability::CAP_SYS_ADMIN);

@@ -8,7 +8,7 @@ pub mod confine;
 pub mod mounts;
 mod namespaces;
 pub mod overlay;
-mod seccomp;
+pub mod seccomp;
 mod system;
 mod top_layer;
 
@@ -18,7 +18,7 @@ use std::path::{Path, PathBuf};
 
 use nix::sched::{CloneFlags, unshare};
 use nix::sys::prctl;
-use nix::unistd::{sethostname, setsid};
+use nix::unistd::{chdir, sethostname, setsid};
 use rustix::process::{PidfdFlags, getpid, pidfd_open};
 
 use self::cgroup::Placement;
@@ -59,11 +59,13 @@ fn set_up(mut setup: Setup, namespaces: Vec<OwnedFd>) -> Result<(Init, Vec<Owned
     setup.mounts.sort_by_key(depth);
     let mut stage = Stage::enter(&setup.stage)?;
     let (root, detached) = mount_overlays(&mut stage, &setup)?;
-    system::mount_proc(&root)?;
+    // Some two hundred calls name paths in the root, and each would walk the whole way to it.
+    chdir(&root).step("entering the new root")?;
+    system::mount_proc()?;
 
     let shared = match channel::exactly(namespaces) {
         Ok([user, network]) => Shared { user, network },
-        Err(_) => Shared::create(&root.join("proc"), setup.owners)?,
+        Err(_) => Shared::create(Path::new("proc"), setup.owners)?,
     };
     shared.join_network()?;
     let mut handles = vec![pidfd_open(getpid(), PidfdFlags::empty()).step("opening a pidfd")?];
@@ -72,9 +74,9 @@ fn set_up(mut setup: Setup, namespaces: Vec<OwnedFd>) -> Result<(Init, Vec<Owned
     }
 
     // Opened before /proc/sys turns read-only.
-    let user_limits = File::open(root.join("proc/sys/user")).step("opening /proc/sys/user")?;
-    system::mount_rest(&root, &mut stage, &setup)?;
-    mounts::pivot(&root)?;
+    let user_limits = File::open("proc/sys/user").step("opening /proc/sys/user")?;
+    system::mount_rest(&mut stage, &setup)?;
+    mounts::pivot()?;
     let init = Init::new(placement)?;
     for (mount, detached) in setup.mounts.iter().zip(&detached) {
         mounts::place(detached, &mount.target)?;
@@ -83,7 +85,7 @@ fn set_up(mut setup: Setup, namespaces: Vec<OwnedFd>) -> Result<(Init, Vec<Owned
     confine::join_user_namespace(shared.user)?;
     confine::forbid_user_namespaces(user_limits)?;
     confine::drop_capabilities()?;
-    seccomp::load(setup.owners)?;
+    seccomp::confine_container(setup.owners)?;
     prctl::set_dumpable(false).step("hiding init from its container")?;
     Ok((init, handles))
 }

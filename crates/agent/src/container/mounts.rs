@@ -50,9 +50,8 @@ pub fn place(detached: &OwnedFd, target: &Path) -> Result<()> {
     move_mount(detached, "", CWD, target, flags).step(format_args!("mounting {}", target.display()))
 }
 
-/// Makes `root` the root, and lets go of every mount outside it.
-pub fn pivot(root: &Path) -> Result<()> {
-    chdir(root).step("entering the new root")?;
+/// Makes the working directory the root, and lets go of every mount outside it.
+pub fn pivot() -> Result<()> {
     pivot_root(".", ".").step("switching to the new root")?;
     umount2(".", MntFlags::MNT_DETACH).step("unmounting the host's files")?;
     chdir("/").step("entering the new root")

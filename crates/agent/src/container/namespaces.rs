@@ -5,10 +5,7 @@ use std::os::fd::OwnedFd;
 use std::path::Path;
 
 use nix::sched::{CloneFlags, setns};
-use nix::sys::signal::{Signal, kill};
-use nix::sys::wait::waitpid;
-use nix::unistd::pause;
-use sandlot_sys::Forked;
+use sandlot_sys::NamespaceHolder;
 
 use crate::ID_COUNT;
 use crate::failure::{Result, Step};
@@ -23,13 +20,8 @@ impl Shared {
     /// Only a process outside a user namespace can map a range of ids into it, so a child holds the
     /// new namespaces for a moment. `proc` is the procfs of our PID namespace.
     pub fn create(proc: &Path, owners: Owners) -> Result<Self> {
-        let forked = sandlot_sys::fork(CloneFlags::CLONE_NEWUSER | CloneFlags::CLONE_NEWNET);
-        let Forked::Parent(holder) = forked.step("creating the sandbox's namespaces")? else {
-            loop {
-                pause();
-            }
-        };
-        let files = proc.join(holder.to_string());
+        let holder = NamespaceHolder::start().step("creating the sandbox's namespaces")?;
+        let files = proc.join(holder.pid().to_string());
         let map = match owners {
             Owners::Real => format!("0 0 {ID_COUNT}"),
             Owners::Pretended => "0 0 1".to_owned(),
@@ -38,13 +30,10 @@ impl Shared {
             fs::write(files.join(name), &map).step(format_args!("writing {name}"))?;
         }
         let open = |name| File::open(files.join(name)).step(format_args!("opening {name}"));
-        let shared = Self {
+        Ok(Self {
             user: open("ns/user")?.into(),
             network: open("ns/net")?.into(),
-        };
-        kill(holder, Signal::SIGKILL).step("ending the namespaces' holder")?;
-        waitpid(holder, None).step("ending the namespaces' holder")?;
-        Ok(shared)
+        })
     }
 
     pub fn join_network(&self) -> Result<()> {

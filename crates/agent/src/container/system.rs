@@ -1,4 +1,4 @@
-//! A container's /proc, /dev and /sys.
+//! A container's /proc, /dev and /sys, mounted while its root is the working directory.
 
 use std::fs::{self, File};
 use std::os::unix::fs::{MetadataExt, symlink};
@@ -48,30 +48,31 @@ const MASKED: [&str; 12] = [
     "sys/firmware",
 ];
 
-pub fn mount_proc(root: &Path) -> Result<()> {
-    filesystem("proc", &root.join("proc"), INERT, "")
+pub fn mount_proc() -> Result<()> {
+    filesystem("proc", Path::new("proc"), INERT, "")
 }
 
 /// Needs the network namespace joined, since sysfs shows the interfaces of whoever mounts it.
-pub fn mount_rest(root: &Path, stage: &mut Stage, setup: &Setup) -> Result<()> {
-    mount_dev(&root.join("dev"), setup.owners)?;
-    filesystem("sysfs", &root.join("sys"), INERT | MsFlags::MS_RDONLY, "")?;
-    mount_cgroup(&root.join("sys/fs/cgroup"), &setup.cgroup)?;
+pub fn mount_rest(stage: &mut Stage, setup: &Setup) -> Result<()> {
+    mount_dev(Path::new("dev"), setup.owners)?;
+    filesystem("sysfs", Path::new("sys"), INERT | MsFlags::MS_RDONLY, "")?;
+    mount_cgroup(Path::new("sys/fs/cgroup"), &setup.cgroup)?;
     if let Some(limit) = setup.memory_limit {
-        let (real, shown) = (root.join("proc/meminfo"), stage.new_path());
-        let host = fs::read_to_string(&real).step("reading /proc/meminfo")?;
+        let (real, shown) = (Path::new("proc/meminfo"), stage.new_path());
+        let host = fs::read_to_string(real).step("reading /proc/meminfo")?;
         fs::write(&shown, limited_meminfo(&host, limit)).step("writing /proc/meminfo")?;
-        bind_read_only(&shown, &real)?;
+        bind_read_only(&shown, real)?;
     }
-    for path in READ_ONLY.map(|path| root.join(path)) {
+    for path in READ_ONLY.map(Path::new) {
         if path.exists() {
-            bind_read_only(&path, &path)?;
+            bind_read_only(path, path)?;
         }
     }
-    for path in MASKED.map(|path| root.join(path)) {
+    let empty = stage.new_directory()?;
+    for path in MASKED.map(Path::new) {
         match path.metadata() {
-            Ok(found) if found.is_dir() => filesystem("tmpfs", &path, MsFlags::MS_RDONLY, "")?,
-            Ok(_) => bind(&root.join("dev/null"), &path)?,
+            Ok(found) if found.is_dir() => bind_read_only(&empty, path)?,
+            Ok(_) => bind(Path::new("dev/null"), path)?,
             Err(_) => {}
         }
     }

@@ -152,6 +152,9 @@ impl Container {
     /// Makes the workdir, and starts the main process if there is one.
     pub async fn start(&self) -> Result<Option<sandlot_runtime::Process>, String> {
         let Blueprint { argv, terminal, .. } = &self.blueprint;
+        if argv.is_empty() && self.blueprint.workdir == "/" {
+            return Ok(None);
+        }
         let spec = ProcessSpec {
             create_workdir: true,
             ..self.process(argv.clone(), None, terminal.as_ref(), Values::new())

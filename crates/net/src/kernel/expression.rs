@@ -37,6 +37,7 @@ const TCP_ACK: u8 = 0x10;
 #[derive(Clone)]
 pub(super) enum Step {
     Protocol(i32),
+    NotProtocol(i32),
     Addresses(RangeInclusive<u32>),
     Ports(RangeInclusive<u16>),
     /// A TCP segment with ACK and no ECN flag: nearly all of an open connection, and never a SYN
@@ -57,13 +58,8 @@ impl Step {
     pub fn encode(&self, request: &mut Request) {
         let transport = libc::NFT_PAYLOAD_TRANSPORT_HEADER;
         match self {
-            Self::Protocol(protocol) => {
-                expression(request, "meta", |meta| {
-                    meta.number(META_REGISTER, REGISTER);
-                    meta.number(META_KEY, libc::NFT_META_L4PROTO);
-                });
-                within(request, &[*protocol as u8], &[*protocol as u8]);
-            }
+            Self::Protocol(protocol) => match_protocol(request, libc::NFT_RANGE_EQ, *protocol),
+            Self::NotProtocol(protocol) => match_protocol(request, libc::NFT_RANGE_NEQ, *protocol),
             Self::Addresses(range) => {
                 load(
                     request,
@@ -129,10 +125,22 @@ fn load(request: &mut Request, header: i32, offset: i32, length: i32) {
     });
 }
 
+fn match_protocol(request: &mut Request, operation: i32, protocol: i32) {
+    expression(request, "meta", |meta| {
+        meta.number(META_REGISTER, REGISTER);
+        meta.number(META_KEY, libc::NFT_META_L4PROTO);
+    });
+    compare(request, operation, &[protocol as u8], &[protocol as u8]);
+}
+
 fn within(request: &mut Request, first: &[u8], last: &[u8]) {
+    compare(request, libc::NFT_RANGE_EQ, first, last);
+}
+
+fn compare(request: &mut Request, operation: i32, first: &[u8], last: &[u8]) {
     expression(request, "range", |range| {
         range.number(RANGE_REGISTER, REGISTER);
-        range.number(RANGE_OPERATION, libc::NFT_RANGE_EQ);
+        range.number(RANGE_OPERATION, operation);
         range.nested(RANGE_FIRST, |data| data.bytes(DATA_VALUE, first));
         range.nested(RANGE_LAST, |data| data.bytes(DATA_VALUE, last));
     });

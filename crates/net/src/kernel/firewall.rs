@@ -29,6 +29,7 @@ const RULE_CHAIN: u16 = 2;
 const RULE_EXPRESSIONS: u16 = 4;
 
 const TCP: Step = Step::Protocol(libc::IPPROTO_TCP);
+const NOT_TCP: Step = Step::NotProtocol(libc::IPPROTO_TCP);
 const UDP: Step = Step::Protocol(libc::IPPROTO_UDP);
 
 struct Chain {
@@ -98,15 +99,15 @@ fn filter_rules(batch: &mut Request, policy: &Policy, own: &[Ipv4Net]) {
         );
     }
     let log = Step::Log { group: LOG_GROUP };
+    // A drop on the way out is no silence: the sender's call fails with EPERM.
+    FILTER.append(batch, &[NOT_TCP, log.clone(), Step::Drop]);
     for opening in policy.openings(own) {
-        let mut rule = vec![Step::Addresses(opening.addresses), TCP];
+        let mut rule = vec![Step::Addresses(opening.addresses)];
         rule.extend(opening.ports.map(Step::Ports));
         rule.push(Step::Accept);
         FILTER.append(batch, &rule);
     }
-    FILTER.append(batch, &[TCP, log.clone(), Step::Reset]);
-    // A drop on the way out is no silence: the sender's call fails with EPERM.
-    FILTER.append(batch, &[log, Step::Drop]);
+    FILTER.append(batch, &[log, Step::Reset]);
 }
 
 fn redirect_rules(batch: &mut Request) {

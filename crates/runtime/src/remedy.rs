@@ -33,7 +33,7 @@ pub fn namespaces(cause: Error) -> Error {
     } else if in_container() {
         "Start this container with `--privileged --cgroupns=private`"
     } else {
-        "Use Linux 5.12 or later with CONFIG_USER_NS, outside any chroot or seccomp filter"
+        "Use Linux 5.16 or later with CONFIG_USER_NS, outside any chroot or seccomp filter"
     };
     Error::host(format!("sandlot cannot use user namespaces: {cause}"), fix)
 }
@@ -70,7 +70,7 @@ pub fn set_up(error: Error) -> Error {
     };
     let fix = match (failure.step.as_str(), Errno::from_raw(failure.errno)) {
         ("mounting overlay", Errno::EINVAL | Errno::ENODEV | Errno::EPERM) => {
-            "Use Linux 5.12 or later with the overlay module, and a --home on ext4, XFS, Btrfs or \
+            "Use Linux 5.16 or later with the overlay module, and a --home on ext4, XFS, Btrfs or \
              tmpfs (in a container: on a volume)"
         }
         ("mounting proc" | "mounting sysfs", Errno::EPERM) => {

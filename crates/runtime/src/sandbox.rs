@@ -122,6 +122,11 @@ impl Sandbox {
         self.holdings.group.usage()
     }
 
+    /// False if none of its processes has had the CPU since the last [`Self::usage`].
+    pub fn may_have_run(&self) -> bool {
+        self.holdings.group.may_have_run()
+    }
+
     /// Returns when the kernel has killed one of its processes for want of memory. Cancel safe.
     pub async fn memory_kill(&self) -> MemoryKill {
         self.holdings.group.memory_kill().await

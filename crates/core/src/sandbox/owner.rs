@@ -260,7 +260,7 @@ impl Sandbox {
                 .blueprint
                 .volumes
                 .commit_in_background(&live.main.runtime);
-            tokio::join!(probing, committing, sampler::run(self));
+            tokio::join!(probing, committing, sampler::run(self, live));
             pending::<Ending>().await
         };
         drop(hold);
@@ -304,7 +304,8 @@ impl Sandbox {
     /// The one place where a sandbox ends. Its result shows only once all that it leaves is in place.
     async fn finish(self: &Arc<Self>, live: Option<Arc<Live>>, ending: Ending) {
         if let Some(live) = &live {
-            self.sample();
+            self.measure();
+            self.add_sample();
             live.runtime.kill().await;
             live.link.close();
         }

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-use super::Sandbox;
+use super::{Live, Sandbox};
 use crate::clock::unix_time;
 use crate::record::{Sample, Usage};
 
@@ -16,7 +16,7 @@ const SAVE_PAUSE: Duration = Duration::from_secs(1);
 const QUIET_CPU_SECONDS: f64 = 0.01;
 const MAX_SAMPLES: usize = 240;
 
-pub(super) async fn run(sandbox: &Sandbox) {
+pub(super) async fn run(sandbox: &Sandbox, live: &Live) {
     let (mut pause, mut next) = (SHORTEST_PAUSE, Instant::now() + SHORTEST_PAUSE);
     let (mut is_behind, mut saved, mut cpu_seconds) = (true, Instant::now(), 0.0);
     loop {
@@ -28,7 +28,10 @@ pub(super) async fn run(sandbox: &Sandbox) {
             }
             () = tokio::time::sleep_until(next) => {}
         }
-        let before = std::mem::replace(&mut cpu_seconds, sandbox.sample().cpu_seconds);
+        if is_behind || live.runtime.may_have_run() {
+            sandbox.measure();
+        }
+        let before = std::mem::replace(&mut cpu_seconds, sandbox.add_sample().cpu_seconds);
         let is_busy = cpu_seconds - before > QUIET_CPU_SECONDS;
         pause = (pause * 2).min(if is_busy { BUSY_PAUSE } else { LONGEST_PAUSE });
         sandbox.data.lock().execs.tidy();
@@ -37,8 +40,17 @@ pub(super) async fn run(sandbox: &Sandbox) {
             Box::pin(sandbox.save(sandbox.record_with(sandbox.status()))).await;
             (is_behind, saved) = (false, Instant::now());
         }
-        next = Instant::now() + pause;
+        next = Instant::now() + in_step(pause);
     }
+}
+
+/// Ends a long pause on a whole second, so that one wake-up serves many idle sandboxes.
+fn in_step(pause: Duration) -> Duration {
+    if pause <= 2 * BUSY_PAUSE {
+        return pause;
+    }
+    let excess = (unix_time() + pause.as_secs_f64()).rem_euclid(1.0);
+    pause - Duration::from_secs_f64(excess)
 }
 
 impl Sandbox {
@@ -65,8 +77,8 @@ impl Sandbox {
         };
     }
 
-    pub(super) fn sample(&self) -> Sample {
-        self.measure();
+    /// Adds the last measurement to its chart.
+    pub(super) fn add_sample(&self) -> Sample {
         let history = &mut self.data.lock().history;
         let Usage {
             memory_bytes,

@@ -1,7 +1,7 @@
 //! The cgroup filesystem.
 
 use std::fs::{self, File};
-use std::io::{self, ErrorKind, Write};
+use std::io::{self, ErrorKind, Read, Write};
 use std::path::Path;
 use std::time::Duration;
 
@@ -9,6 +9,8 @@ use crate::error::{Result, Step};
 
 /// Together about four seconds, for killed processes to leave a group.
 const REMOVAL_TRIES: u32 = 12;
+/// Several times the longest, `memory.stat`.
+const MAX_FILE_BYTES: usize = 8 << 10;
 
 pub fn create(group: &Path) -> Result<()> {
     match fs::create_dir(group) {
@@ -55,7 +57,11 @@ pub fn write(group: &Path, file: &str, value: &str) -> Result<()> {
 
 /// Empty if the file cannot be read.
 pub fn read(group: &Path, file: &str) -> String {
-    fs::read_to_string(group.join(file)).unwrap_or_default()
+    // These files claim to be empty, so `fs::read_to_string` would read them in tiny steps.
+    let mut text = String::with_capacity(MAX_FILE_BYTES);
+    let _ = File::open(group.join(file))
+        .and_then(|file| file.take(MAX_FILE_BYTES as u64).read_to_string(&mut text));
+    text
 }
 
 /// The number that a file starts with.

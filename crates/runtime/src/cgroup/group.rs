@@ -99,23 +99,37 @@ impl Group {
         *totals
     }
 
+    /// Reads one file, where [`Self::usage`] reads several.
+    pub fn may_have_run(&self) -> bool {
+        self.cpu_time() != Some(self.totals.lock().cpu)
+    }
+
+    fn cpu_time(&self) -> Option<Duration> {
+        let folder = self.folders.get(CPU_TIME)?;
+        if self.unified {
+            let times = files::read(folder, "cpu.stat");
+            Some(Duration::from_micros(field(&times, "usage_usec")))
+        } else {
+            files::number(folder, "cpuacct.usage").map(Duration::from_nanos)
+        }
+    }
+
     fn measure(&self) -> Usage {
+        // First, so that whatever runs during the other readings counts as having run since.
+        let cpu = self.cpu_time().unwrap_or_default();
         let folder = |controller| self.folders.get(controller);
         let text = |of, file| folder(of).map_or(String::new(), |group| files::read(group, file));
         let number = |of, file| (folder(of).and_then(|at| files::number(at, file))).unwrap_or(0);
-        let (current, peak, cpu, throttled) = if self.unified {
-            let times = text(CPU_TIME, "cpu.stat");
+        let (current, peak, throttled) = if self.unified {
             (
                 number(MEMORY, "memory.current"),
                 number(MEMORY, "memory.peak"),
-                Duration::from_micros(field(&times, "usage_usec")),
-                Duration::from_micros(field(&times, "throttled_usec")),
+                Duration::from_micros(field(&text(CPU_TIME, "cpu.stat"), "throttled_usec")),
             )
         } else {
             (
                 number(MEMORY, "memory.usage_in_bytes"),
                 number(MEMORY, "memory.max_usage_in_bytes"),
-                Duration::from_nanos(number(CPU_TIME, "cpuacct.usage")),
                 Duration::from_nanos(field(&text(CPU, "cpu.stat"), "throttled_time")),
             )
         };

@@ -9,7 +9,7 @@ import subprocess
 from contextlib import ExitStack
 from pathlib import Path
 
-from support import wait_until
+from support import REPO, wait_until
 from support.identity import remove_cgroup
 
 CGROUPS = Path("/sys/fs/cgroup")
@@ -36,7 +36,9 @@ def run(command: list[str]) -> int:
             if "," in controllers:
                 mount += [f"ln -s {root} {CGROUPS / name}" for name in controllers.split(",")]
         unshared = ["unshare", "--cgroup", "--mount", *_after(mount, command)]
-        return subprocess.call(_after(join, unshared), env=os.environ | {INSIDE: "1"})
+        # Importing `support` has replaced the path that it was found by.
+        variables = {INSIDE: "1", "PYTHONPATH": str(REPO / "tests")}
+        return subprocess.call(_after(join, unshared), env=os.environ | variables)
 
 
 def _make_child(parent: Path, cleanup: ExitStack) -> Path:

@@ -12,6 +12,9 @@ from playwright.sync_api import expect, sync_playwright
 
 from support import sh, unique
 
+# Playwright's blocking interface runs an event loop, which the SDK takes for async code.
+pytestmark = pytest.mark.filterwarnings("ignore::modal.exception.AsyncUsageWarning")
+
 PATIENCE_MS = 120_000
 MARKUP = "<img src=x id=planted><script>document.title='ran'</script></pre></svg>\"'&amp;"
 

@@ -1,10 +1,12 @@
 //! `ADD URL`. The daemon downloads it, and may reach only what a build step could.
 
+use std::net::{IpAddr, SocketAddr};
 use std::time::Duration;
 
 use futures::StreamExt;
 use reqwest::{Client, Url, header, redirect};
 
+use super::USER_AGENT;
 use crate::error::with_causes;
 use crate::progress::BuildLog;
 use crate::store::Staged;
@@ -55,10 +57,11 @@ impl Images {
             .to_owned();
         let port = url.port_or_known_default().unwrap_or_default();
         let addresses = self.0.network.resolve_for_build(&host, port).await?;
+        check_dialled_as_allowed(&host, &addresses)?;
         self.blocking(move |_| {
             let builder = Client::builder().redirect(redirect::Policy::none());
             let builder = builder.connect_timeout(TIMEOUT).read_timeout(TIMEOUT);
-            let builder = builder.user_agent(concat!("sandlot/", env!("CARGO_PKG_VERSION")));
+            let builder = builder.user_agent(USER_AGENT);
             builder
                 .resolve_to_addrs(&host, &addresses)
                 .build()
@@ -68,9 +71,33 @@ impl Images {
     }
 }
 
+/// The client dials an address in a URL as it stands, even where the policy means another by it.
+fn check_dialled_as_allowed(host: &str, allowed: &[SocketAddr]) -> Result<()> {
+    match host.parse::<IpAddr>() {
+        Ok(ip) if allowed.iter().all(|dial| dial.ip() != ip.to_canonical()) => Err(Error::Invalid(
+            format!("{host} exists only inside a sandbox; give the host by its name"),
+        )),
+        _ => Ok(()),
+    }
+}
+
 fn failed(error: reqwest::Error) -> Error {
     Error::Failed(format!(
         "the download failed: {}",
         with_causes(&error.without_url())
     ))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_address_that_the_policy_translates_is_not_dialled() {
+        let allowed = ["192.0.2.1:80".parse().unwrap()];
+        for host in ["example.com", "192.0.2.1", "::ffff:192.0.2.1"] {
+            assert!(check_dialled_as_allowed(host, &allowed).is_ok(), "{host}");
+        }
+        assert!(check_dialled_as_allowed("192.0.2.2", &allowed).is_err());
+    }
 }

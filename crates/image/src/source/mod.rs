@@ -20,6 +20,8 @@ use crate::{Error, Image, Images, Origin, Pull, Result};
 use recipe::Recipe;
 use registry::{Answer, Remote};
 
+const USER_AGENT: &str = concat!("sandlot/", env!("CARGO_PKG_VERSION"));
+
 #[derive(Default)]
 pub struct Lookup {
     pub pull: Pull,

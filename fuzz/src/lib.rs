@@ -9,6 +9,7 @@ use sandlot_tree::{Dialect, Limits, Target, pack, remove, unpack};
 const LIMITS: Limits = Limits {
     entries: 200,
     bytes: 1 << 20,
+    attribute_bytes: 1 << 20,
 };
 
 /// Unpacks archives on top of each other, beside a file named `victim`. Whatever they hold, nothing

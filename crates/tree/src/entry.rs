@@ -31,6 +31,15 @@ pub enum Kind<'a> {
     Whiteout,
 }
 
+impl Kind<'_> {
+    pub fn stored_bytes(&self) -> u64 {
+        match self {
+            Self::File(contents) => contents.stored_bytes(),
+            _ => 0,
+        }
+    }
+}
+
 pub struct Contents<'a> {
     pub size: u64,
     /// The parts that hold data, in order. The rest is holes.

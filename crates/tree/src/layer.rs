@@ -34,6 +34,8 @@ pub struct Target {
 pub struct Limits {
     pub entries: u64,
     pub bytes: u64,
+    /// The extended attributes of directories, which wait in memory until the end.
+    pub attribute_bytes: u64,
 }
 
 impl Default for Limits {
@@ -41,6 +43,7 @@ impl Default for Limits {
         Self {
             entries: 5_000_000,
             bytes: 256 << 30,
+            attribute_bytes: 256 << 20,
         }
     }
 }
@@ -93,6 +96,7 @@ pub struct LayerWriter {
     /// The owner of directories that have to be made up.
     pub default_owner: (u32, u32),
     usage: Usage,
+    attribute_bytes: u64,
     limits: Limits,
     buffer: Vec<u8>,
 }
@@ -108,6 +112,7 @@ impl LayerWriter {
             directories: BTreeMap::from([(PathBuf::new(), Meta::new_directory())]),
             default_owner: (0, 0),
             usage: Usage::default(),
+            attribute_bytes: 0,
             limits: target.limits,
             buffer: vec![0; 256 << 10],
         })
@@ -139,11 +144,10 @@ impl LayerWriter {
         let parent = self.parent(parent)?;
         let path = parent.resolved.join(name);
         path::check_length(&path)?;
-        let bytes = match &kind {
-            Kind::File(contents) => contents.stored_bytes(),
-            _ => 0,
-        };
-        self.usage.grow(1, bytes, &self.limits)?;
+        self.usage.grow(1, kind.stored_bytes(), &self.limits)?;
+        if matches!(kind, Kind::Directory { .. }) {
+            self.count_attributes(&meta)?;
+        }
         match kind {
             Kind::Whiteout => self.hide(&parent, name).at("delete", &path),
             Kind::HardLink(target) => self.link(&parent, name, &target),
@@ -180,6 +184,19 @@ impl LayerWriter {
             meta.apply(directory.as_fd()).at("write", path)?;
         }
         Ok(self.usage)
+    }
+
+    fn count_attributes(&mut self, meta: &Meta) -> Result<(), Failure> {
+        for (name, value) in &meta.xattrs {
+            self.attribute_bytes += (name.len() + value.len()) as u64;
+        }
+        if self.attribute_bytes > self.limits.attribute_bytes {
+            return Err(Failure::invalid(format!(
+                "the layer's directories have more than the limit of {} bytes of attributes",
+                self.limits.attribute_bytes
+            )));
+        }
+        Ok(())
     }
 
     /// Whether this layer has put a file or link in the place of the directory or of one above it.

@@ -11,6 +11,7 @@ mod copy;
 mod entry;
 mod failure;
 mod layer;
+mod meter;
 mod pack;
 mod path;
 mod remove;
@@ -28,6 +29,7 @@ use serde_json::{Value, json};
 pub use copy::CopySpec;
 pub use failure::{Failure, FailureKind};
 pub use layer::{Limits, Target, Usage};
+pub use meter::TarMeter;
 pub use pack::pack;
 pub use remove::remove;
 pub use unpack::{Dialect, unpack};
@@ -123,11 +125,7 @@ fn adopt(upper: PathBuf, target: &Target) -> Result<Usage, Failure> {
     let mut usage = Usage::default();
     let stack = Stack::open(std::slice::from_ref(&target.into))?;
     stack.walk(Path::new(""), &mut |entry| {
-        let bytes = match &entry.kind {
-            entry::Kind::File(contents) => contents.stored_bytes(),
-            _ => 0,
-        };
-        usage.grow(1, bytes, &target.limits)
+        usage.grow(1, entry.kind.stored_bytes(), &target.limits)
     })?;
     Ok(usage)
 }

@@ -40,7 +40,7 @@ fn append(tar: &mut Builder<impl Write>, entry: Entry) -> io::Result<()> {
     header.set_size(0);
 
     let mut records = Vec::new();
-    if meta.mtime.tv_nsec != 0 {
+    if meta.mtime.tv_nsec != 0 || meta.mtime.tv_sec < 0 {
         let time = format!("{}.{:09}", meta.mtime.tv_sec, meta.mtime.tv_nsec);
         records.push(("mtime".to_owned(), time));
     }

@@ -41,6 +41,29 @@ fn tar(members: &[impl AsRef<str>]) -> Vec<u8> {
     builder.into_inner().unwrap()
 }
 
+/// In memory if it can be: on a disk, removing a folder can wait for the device, and these tests
+/// remove thousands. Before Linux 6.6, tmpfs lacks the attributes that layers need.
+pub fn scratch() -> tempfile::TempDir {
+    let flags = rustix::fs::XattrFlags::empty();
+    let in_memory = tempfile::tempdir_in("/dev/shm").ok();
+    in_memory
+        .filter(|folder| rustix::fs::setxattr(folder.path(), "user.test", b"", flags).is_ok())
+        .unwrap_or_else(|| tempfile::tempdir().unwrap())
+}
+
+/// One member, with these PAX records.
+fn tar_with_records(entry_type: EntryType, records: &[(&str, &str)], data: &[u8]) -> Vec<u8> {
+    let mut builder = tar::Builder::new(Vec::new());
+    let records = records.iter().map(|(key, value)| (*key, value.as_bytes()));
+    builder.append_pax_extensions(records).unwrap();
+    let mut header = Header::new_gnu();
+    header.set_entry_type(entry_type);
+    header.set_mode(0o755);
+    header.set_size(data.len() as u64);
+    builder.append_data(&mut header, "a", data).unwrap();
+    builder.into_inner().unwrap()
+}
+
 struct Layers {
     scratch: tempfile::TempDir,
     paths: Vec<PathBuf>,
@@ -49,7 +72,7 @@ struct Layers {
 impl Layers {
     fn of(archives: &[&[&str]]) -> Self {
         let mut layers = Self {
-            scratch: tempfile::tempdir().unwrap(),
+            scratch: scratch(),
             paths: Vec::new(),
         };
         for members in archives {
@@ -65,6 +88,7 @@ impl Layers {
             limits: Limits {
                 entries: 100,
                 bytes: 1 << 20,
+                attribute_bytes: 1000,
             },
         };
         self.paths.push(target.into.clone());
@@ -189,11 +213,27 @@ fn links_and_absolute_paths_stay_inside_the_layer() {
 #[test]
 fn bad_archives_are_refused_with_the_cause() {
     let many: Vec<_> = (0..101).map(|n| format!("f{n}")).collect();
+    let folder_with =
+        |key, value: String| tar_with_records(EntryType::Directory, &[(key, &value)], b"");
+    let sparse = [("GNU.sparse.major", "1"), ("GNU.sparse.realsize", "1")];
+    let map = format!("{:\0<512}", "4194305\n");
     for (archive, cause) in [
+        (
+            folder_with("path", "a/".repeat(2049)),
+            "longer than 4095 bytes",
+        ),
+        (
+            folder_with("SCHILY.xattr.user.a", "x".repeat(1000)),
+            "limit of 1000 bytes of attributes",
+        ),
+        (
+            tar_with_records(EntryType::Regular, &sparse, map.as_bytes()),
+            "limit of 4194304 parts",
+        ),
         (tar(&["../x=1"]), "`..` is not allowed"),
         (tar(&["a=>../../etc/passwd"]), "`..` is not allowed"),
         (tar(&["e->/etc", "a=>e/passwd"]), "not a file of the image"),
-        (tar(&["a->a", "a/b=1"]), "symbolic links"),
+        (tar(&["a->a", "a/b=1"]), "more than 40 symbolic links"),
         (tar(&["a/.wh..."]), "deletes nothing"),
         (tar(&many), "limit of 100 files"),
         (
@@ -269,6 +309,20 @@ fn packing_keeps_holes_links_times_and_odd_names() {
 }
 
 #[test]
+fn packing_keeps_a_time_before_1970() {
+    let mut layers = Layers::of(&[]);
+    let archive = tar_with_records(EntryType::Regular, &[("mtime", "-86400")], b"");
+    layers.unpack(&archive).unwrap();
+    let mut packed = Vec::new();
+    pack(&layers.paths[0], &mut packed).unwrap();
+    layers.unpack(&packed).unwrap();
+    assert_eq!(
+        layers.paths[1].join("a").metadata().unwrap().mtime(),
+        -86400
+    );
+}
+
+#[test]
 fn copy_follows_dockers_rules() {
     let context = Layers::of(&[&["src/a.txt=a", "src/b.md=b", "src/sub/c.txt=c"]]);
     for (sources, destination, expected) in [
@@ -295,7 +349,8 @@ fn removal_copes_with_depth_and_modes_and_follows_no_link() {
     let root = &layers.paths[1];
     fs::set_permissions(root.join("locked"), fs::Permissions::from_mode(0o0)).unwrap();
     let mut directory = fs::File::open(root).unwrap().into();
-    for _ in 0..5000 {
+    // Deeper than the longest path, and than the usual limit on descriptors.
+    for _ in 0..1200 {
         rustix::fs::mkdirat(&directory, "deep", rustix::fs::Mode::RWXU).unwrap();
         directory = stack::open_directory(&directory, "deep").unwrap();
     }
@@ -305,7 +360,11 @@ fn removal_copes_with_depth_and_modes_and_follows_no_link() {
     assert!(!root.exists() && layers.paths[0].join("kept/file").exists());
 }
 
-const MEMBER: &str = "([ab]/){0,2}([ab]/|[ab]=[0-9]|\\.wh\\.[ab]|\\.wh\\.\\.wh\\.\\.opq|[ab]->(\\.\\./|/)?[ab]|[ab]=>[ab])";
+/// A bare pattern would be compiled anew for each value.
+fn member() -> impl Strategy<Value = String> {
+    let last = r"[ab]/|[ab]=[0-9]|\.wh\.[ab]|\.wh\.\.wh\.\.opq|[ab]->(\.\./|/)?[ab]|[ab]=>[ab]";
+    prop::string::string_regex(&format!("([ab]/){{0,2}}({last})")).unwrap()
+}
 
 proptest! {
     #![proptest_config(ProptestConfig {
@@ -317,7 +376,7 @@ proptest! {
 
     #[test]
     fn merging_or_repacking_layers_changes_nothing(
-        archives in prop::collection::vec(prop::collection::vec(MEMBER, 0..6), 4),
+        archives in prop::collection::vec(prop::collection::vec(member(), 0..6), 4),
     ) {
         let mut layers = Layers::of(&[&["a/a/a=0", "a/b=0", "b/"]]);
         for members in &archives {

@@ -1,6 +1,5 @@
 //! Reads an untrusted tar into a new layer.
 
-use std::cell::Cell;
 use std::ffi::OsStr;
 use std::io::{self, BufReader, Read};
 use std::ops::Range;
@@ -14,10 +13,8 @@ use tar::EntryType;
 use crate::entry::{self, Contents, Entry, Kind, Meta, Source};
 use crate::layer::{LayerWriter, Target, Usage};
 use crate::pack::{BLOCK, OPAQUE_RECORD, REAL_SIZE_RECORD, SPARSE_RECORD, XATTR_RECORD};
-use crate::{Failure, path};
+use crate::{Failure, TarMeter, path};
 
-/// The most that may lie between two files' data. The tar crate holds long names in memory.
-const MAX_HEADER_BYTES: u64 = 16 << 20;
 const MAX_EXTENTS: u64 = 4 << 20;
 
 /// How a tar spells deletions.
@@ -39,26 +36,20 @@ pub fn unpack(
     let under = path::clean(Path::new(under));
     let mut writer = LayerWriter::create(target)?;
     writer.ensure_directory(&under)?;
-    let (allowance, position) = (Cell::new(MAX_HEADER_BYTES), Cell::new(0));
-    let mut archive = tar::Archive::new(Metered {
-        reader: BufReader::with_capacity(256 << 10, archive),
-        allowance: &allowance,
-        position: &position,
-    });
+    let meter = TarMeter::default();
+    let mut archive = tar::Archive::new(meter.reader(BufReader::with_capacity(256 << 10, archive)));
     // Members that leave nothing behind count too, or an endless archive of them would never stop.
     let mut seen = Usage::default();
     let mut end_of_data = None;
     for member in archive.entries().map_err(corrupt)? {
         let mut member = match member {
             // Some versions of umoci stop right after the last file's data, and other tools accept it.
-            Err(_) if end_of_data == Some(position.get()) => break,
+            Err(_) if end_of_data == Some(meter.position()) => break,
             member => member.map_err(corrupt)?,
         };
         end_of_data = member.raw_file_position().checked_add(member.size());
         seen.grow(1, member.size(), &target.limits)?;
-        allowance.set(u64::MAX);
-        add_member(&mut writer, &mut member, dialect, &under)?;
-        allowance.set(MAX_HEADER_BYTES);
+        meter.exempt(|| add_member(&mut writer, &mut member, dialect, &under))?;
     }
     // Reading on lets the sender reach the checksum at the end of a compressed stream.
     io::copy(&mut archive.into_inner(), &mut io::sink()).map_err(corrupt)?;
@@ -241,7 +232,11 @@ fn read_extents(member: &mut dyn Read, size: u64) -> io::Result<Vec<Range<u64>>>
         Err(bad_map())
     };
     let count = number()?;
-    if count > MAX_EXTENTS || i64::try_from(size).is_err() {
+    if count > MAX_EXTENTS {
+        let problem = format!("a sparse file has more than the limit of {MAX_EXTENTS} parts");
+        return Err(io::Error::other(problem));
+    }
+    if i64::try_from(size).is_err() {
         return Err(bad_map());
     }
     let mut extents = Vec::new();
@@ -255,22 +250,4 @@ fn read_extents(member: &mut dyn Read, size: u64) -> io::Result<Vec<Range<u64>>>
         extents.push(start..end);
     }
     Ok(extents)
-}
-
-/// Fails once more has been read than is allowed.
-struct Metered<'a, R> {
-    reader: R,
-    allowance: &'a Cell<u64>,
-    position: &'a Cell<u64>,
-}
-
-impl<R: Read> Read for Metered<'_, R> {
-    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        let length = self.reader.read(buffer)?;
-        let left = self.allowance.get().checked_sub(length as u64);
-        let left = left.ok_or_else(|| io::Error::other("over 16 MiB that belong to no file"))?;
-        self.allowance.set(left);
-        self.position.set(self.position.get() + length as u64);
-        Ok(length)
-    }
 }

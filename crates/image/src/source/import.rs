@@ -1,10 +1,11 @@
 //! `image import`: a root filesystem, a `docker save` archive or an OCI archive.
 
 use std::collections::HashMap;
-use std::fs::{self, File};
+use std::fs::File;
 use std::io::Read;
 use std::path::Path;
 
+use sandlot_tree::TarMeter;
 use serde::Deserialize;
 
 use super::oci::{self, Descriptor, Document};
@@ -14,6 +15,7 @@ use crate::reference::{Reference, Version, is_hex};
 use crate::store::{RefKind, Staged, Store, StoredArchive, decompress};
 use crate::{ContentHash, Error, Image, ImageConfig, Images, Layers, Origin, Result, key_of};
 
+/// A tar with more is taken for a root filesystem.
 const MAX_MEMBERS: usize = 100_000;
 
 impl Images {
@@ -78,17 +80,17 @@ impl Store {
         let content = File::open(&whole.path)
             .and_then(decompress)
             .map_err(not_a_tar)?;
-        let mut tar = tar::Archive::new(content);
+        let meter = TarMeter::default();
+        let mut tar = tar::Archive::new(meter.reader(content));
         let mut members = Members::default();
         let mut count = 0;
-        // Raw entries are not read into memory, and image archives have no long names.
-        for member in tar.entries().map_err(not_a_tar)?.raw(true) {
+        for member in tar.entries().map_err(not_a_tar)? {
             let member = member.map_err(not_a_tar)?;
             let kind = member.header().entry_type();
             let name = String::from_utf8_lossy(&member.path_bytes()).into_owned();
             let name = name.trim_start_matches("./").to_owned();
             count += 1;
-            if kind.is_pax_local_extensions() || kind.is_pax_global_extensions() {
+            if kind.is_pax_global_extensions() {
                 continue;
             } else if !belongs_to_image_archive(&name) || count > MAX_MEMBERS {
                 return Ok(None);
@@ -98,7 +100,7 @@ impl Store {
                     .links
                     .insert(name, target.trim_start_matches("../").to_owned());
             } else if kind.is_file() {
-                let (size, staged) = (member.size(), self.stage(member)?);
+                let (size, staged) = (member.size(), meter.exempt(|| self.stage(member))?);
                 if staged.size < size {
                     return Err(Error::Invalid(format!("it is cut short, in {name:?}")));
                 }
@@ -169,7 +171,7 @@ impl Members {
 
     fn read(&self, name: &str) -> Result<Vec<u8>> {
         let mut json = Vec::new();
-        let file = fs::File::open(&self.get(name)?.path);
+        let file = File::open(&self.get(name)?.path);
         file.and_then(|f| f.take(oci::MAX_DOCUMENT_BYTES).read_to_end(&mut json))
             .cannot("read it")?;
         Ok(json)

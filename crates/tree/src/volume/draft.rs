@@ -78,6 +78,7 @@ fn writer_on(tree: &Tree, name: &str) -> Result<LayerWriter, Failure> {
         limits: Limits {
             entries: u64::MAX,
             bytes: u64::MAX,
+            attribute_bytes: u64::MAX,
         },
     })
 }

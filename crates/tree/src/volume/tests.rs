@@ -16,7 +16,7 @@ struct Volume {
 
 impl Volume {
     fn new() -> Self {
-        let scratch = tempfile::tempdir().unwrap();
+        let scratch = crate::tests::scratch();
         let tree = Tree {
             folder: scratch.path().to_owned(),
             layers: Vec::new(),
@@ -66,20 +66,27 @@ impl Volume {
         })
     }
 
-    /// A directory has no text.
-    fn contents(&self) -> BTreeMap<PathBuf, Option<String>> {
-        let (stack, mut lines) = (self.tree.open().unwrap(), Vec::new());
-        read::list(&stack, Path::new(""), true, &mut lines).unwrap();
-        let read = |listed: serde_json::Result<Listed>| {
-            let path = PathBuf::from(listed.unwrap().path);
-            let file = read::open(&stack, &path).ok();
-            (
-                path,
-                file.map(|(file, _)| std::io::read_to_string(file).unwrap()),
-            )
-        };
-        let lines = serde_json::Deserializer::from_slice(&lines).into_iter();
-        lines.map(read).collect()
+    /// Every path but those in the folder `except`. A directory has no text.
+    fn contents(&self, except: &str) -> BTreeMap<PathBuf, Option<String>> {
+        let stack = self.tree.open().unwrap();
+        let mut contents = BTreeMap::new();
+        let walked = view::walk(&stack.root(), Path::new(""), &mut |node| {
+            if !crate::stack::is_whiteout(&node.found.stat) {
+                let file = read::open(&stack, node.path).ok();
+                let text = file.map(|(file, _)| std::io::read_to_string(file).unwrap());
+                contents.insert(node.path.to_owned(), text);
+            }
+            Ok(node.path != Path::new(except))
+        });
+        walked.unwrap();
+        contents
+    }
+
+    fn listing(&self) -> Vec<PathBuf> {
+        let mut lines = Vec::new();
+        read::list(&self.tree.open().unwrap(), Path::new(""), true, &mut lines).unwrap();
+        let lines = serde_json::Deserializer::from_slice(&lines).into_iter::<Listed>();
+        lines.map(|listed| listed.unwrap().path.into()).collect()
     }
 }
 
@@ -90,18 +97,18 @@ fn numbered(prefix: &str, count: u32) -> Vec<String> {
 #[test]
 fn a_small_change_leaves_a_large_layer_alone_and_the_stack_stays_short() {
     let mut volume = Volume::new();
-    volume.put(&numbered("old", 2000), "x").unwrap();
+    volume.put(&numbered("old", 500), "x").unwrap();
     let bottom = volume.tree.layers[0].clone();
     let mut written = BTreeSet::new();
-    for path in numbered("new", 200) {
+    for path in numbered("new", 100) {
         volume.put(&[path], "y").unwrap();
         assert_eq!(volume.tree.layers[0], bottom);
-        assert!(volume.tree.layers.len() <= 8, "{:?}", volume.tree.layers);
+        assert!(volume.tree.layers.len() <= 7, "{:?}", volume.tree.layers);
         let top = volume.tree.layers.last().unwrap();
         written.insert((top.name.clone(), top.entries));
     }
-    assert!(written.iter().map(|layer| layer.1).sum::<u64>() < 200 * 20);
-    assert_eq!(volume.contents().len(), 2202);
+    assert!(written.iter().map(|layer| layer.1).sum::<u64>() < 100 * 20);
+    assert_eq!(volume.listing().len(), 602);
 }
 
 #[test]
@@ -155,7 +162,7 @@ proptest! {
         let mut volume = Volume::new();
         // Without this ballast, every change would merge all the way down.
         volume.put(&numbered("ballast", 40), "").unwrap();
-        let mut model = volume.contents();
+        let mut model = volume.contents("ballast");
         for (number, (action, text)) in steps.into_iter().enumerate() {
             let path = PathBuf::from(&text);
             if action == 0 {
@@ -171,7 +178,9 @@ proptest! {
                     model.insert(path, Some(number.to_string()));
                 }
             }
-            prop_assert_eq!(&volume.contents(), &model);
+            prop_assert_eq!(&volume.contents("ballast"), &model);
         }
+        model.extend(numbered("ballast", 40).iter().map(|path| (path.into(), Some(String::new()))));
+        prop_assert_eq!(volume.listing(), Vec::from_iter(model.into_keys()));
     }
 }

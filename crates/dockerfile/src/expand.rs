@@ -2,15 +2,16 @@
 
 use std::iter::Peekable;
 use std::str::Chars;
+use std::sync::atomic::{AtomicUsize, Ordering};
 
 use regex::{NoExpand, RegexBuilder};
 
-use crate::shorten;
-use crate::{Error, Result};
+use crate::{Error, MAX_BYTES, Result, shorten};
 
-/// Variables that are built from each other can double at every line.
-const MAX_BYTES: usize = crate::MAX_BYTES;
 const MAX_DEPTH: usize = 32;
+const BUDGET_BYTES: usize = 64 << 20;
+/// What even the shortest variable costs, for its search and its pattern.
+const LEAST_COST: usize = 1 << 10;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Quoting {
@@ -23,8 +24,29 @@ pub enum Quoting {
     Heredoc,
 }
 
+/// Bounds what one Dockerfile's variables stand for in all. A few bytes can name megabytes, and
+/// can do so a million times.
+#[derive(Default)]
+pub struct Budget {
+    spent: AtomicUsize,
+}
+
+impl Budget {
+    fn spend(&self, bytes: usize) -> Result<()> {
+        match self.spent.fetch_add(bytes, Ordering::Relaxed) + bytes > BUDGET_BYTES {
+            true => Err(Error(
+                "the uses of variables add up to more than the limit of 64 MiB, with each \
+                 counted as at least 1 KiB"
+                    .into(),
+            )),
+            false => Ok(()),
+        }
+    }
+}
+
 pub struct Expander<'a> {
     pub escape: char,
+    pub budget: &'a Budget,
     pub variable: &'a dyn Fn(&str) -> Option<String>,
 }
 
@@ -54,7 +76,7 @@ impl Expander<'_> {
         while let Some(c) = input.next() {
             match (quote, c) {
                 (Some(open), _) if open == c => quote = None,
-                (Some('\''), '$') if quoting == Quoting::EnvValue => out += &self.if_set(input),
+                (Some('\''), '$') if quoting == Quoting::EnvValue => out += &self.if_set(input)?,
                 (Some('\''), _) => out.push(c),
                 (None, _) if stops.contains(&c) => return Ok((out, c)),
                 (None, '\'' | '"') if quoting != Quoting::Heredoc => quote = Some(c),
@@ -79,25 +101,33 @@ impl Expander<'_> {
         }
     }
 
+    fn value_of(&self, name: &str) -> Result<Option<String>> {
+        if name.is_empty() {
+            return Ok(None);
+        }
+        let value = (self.variable)(name);
+        let bytes = value.as_ref().map_or(0, String::len);
+        self.budget.spend(bytes.max(LEAST_COST))?;
+        Ok(value)
+    }
+
     /// After a `$`: the value of a plain `NAME` or `{NAME}` that is set, or else that `$`.
-    fn if_set(&self, input: &mut Input) -> String {
+    fn if_set(&self, input: &mut Input) -> Result<String> {
         let mut ahead = input.clone();
         let braced = ahead.next_if_eq(&'{').is_some();
-        let value = (self.variable)(&name(&mut ahead));
-        match value.filter(|_| !braced || ahead.next() == Some('}')) {
-            Some(value) => {
-                *input = ahead;
-                value
-            }
-            None => "$".into(),
-        }
+        let value = self.value_of(&name(&mut ahead))?;
+        let Some(value) = value.filter(|_| !braced || ahead.next() == Some('}')) else {
+            return Ok("$".into());
+        };
+        *input = ahead;
+        Ok(value)
     }
 
     /// What follows a `$`.
     fn dollar(&self, input: &mut Input, quoting: Quoting, depth: usize) -> Result<String> {
         let braced = input.next_if_eq(&'{').is_some();
         let name = name(input);
-        let value = (self.variable)(&name);
+        let value = self.value_of(&name)?;
         match (braced, name.is_empty()) {
             (false, true) => return Ok("$".into()),
             (false, false) => return Ok(value.unwrap_or_default()),
@@ -124,13 +154,10 @@ impl Expander<'_> {
                 } else {
                     String::new()
                 };
-                edit(
-                    &value.unwrap_or_default(),
-                    operator,
-                    doubled,
-                    &pattern,
-                    &replacement,
-                )
+                let value = value.unwrap_or_default();
+                let edited = edit(&value, operator, doubled, &pattern, &replacement)?;
+                self.budget.spend(edited.len())?;
+                Ok(edited)
             }
             _ => Err(Error(format!("what follows ${{{name} is not supported"))),
         }
@@ -181,13 +208,8 @@ fn edit(
     } else {
         1
     };
-    if regex
-        .find_iter(value)
-        .take(limit)
-        .count()
-        .saturating_mul(replacement.len())
-        > MAX_BYTES
-    {
+    let matches = regex.find_iter(value).take(limit).count();
+    if matches.saturating_mul(replacement.len()) > MAX_BYTES {
         return Err(too_long());
     }
     Ok(match operator {

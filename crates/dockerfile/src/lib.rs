@@ -3,7 +3,7 @@
 mod expand;
 mod lines;
 
-pub use expand::{Expander, Quoting, split_words};
+pub use expand::{Budget, Expander, Quoting, split_words};
 pub use lines::Heredoc;
 
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -19,8 +19,10 @@ impl Error {
     }
 }
 
-/// The largest Dockerfile.
+/// The largest Dockerfile, and the most that one word of it expands to.
 pub const MAX_BYTES: usize = 4 << 20;
+/// A heredoc counts as one too.
+const MAX_INSTRUCTIONS: usize = 10_000;
 
 #[derive(Clone, Debug)]
 pub struct Dockerfile {
@@ -108,8 +110,17 @@ pub fn parse(text: &str) -> Result<Dockerfile> {
         globals: Vec::new(),
         stages: Vec::new(),
     };
+    let mut count = 0;
     while let Some((number, line)) = lines.next_instruction() {
-        let added = instruction(line, &mut lines).and_then(|step| dockerfile.add(step));
+        let added = instruction(line, &mut lines).and_then(|step| {
+            count += 1 + step.heredocs.len();
+            if count > MAX_INSTRUCTIONS {
+                return Err(Error(format!(
+                    "there are more than the limit of {MAX_INSTRUCTIONS} instructions"
+                )));
+            }
+            dockerfile.add(step)
+        });
         added.map_err(|error| error.during(format_args!("line {number} of the Dockerfile")))?;
     }
     match dockerfile.stages.is_empty() {

@@ -15,9 +15,12 @@ fn expand(text: &str, quoting: Quoting) -> Result<String> {
         "HUGE" => Some("h".repeat(3 << 20)),
         _ => None,
     };
-    let escape = '\\';
-    let variable = &variable;
-    Expander { escape, variable }.expand(text, quoting)
+    let expander = Expander {
+        escape: '\\',
+        budget: &Budget::default(),
+        variable: &variable,
+    };
+    expander.expand(text, quoting)
 }
 
 #[test]
@@ -72,6 +75,10 @@ fn errors_name_the_line_and_the_cause() {
         ("FROM a AS b\0", "holds a NUL"),
         ("FROM\u{a0}a", "no-break spaces"),
         (&"#".repeat(MAX_BYTES + 1), "limit of 4 MiB"),
+        (
+            &"FROM x\n".repeat(10_001),
+            "line 10001 of the Dockerfile: there are more than the limit",
+        ),
     ] {
         let error = parse(text).unwrap_err().to_string();
         assert!(error.contains(message), "{error}");
@@ -114,6 +121,12 @@ fn bad_or_runaway_expansions_are_refused() {
         ("${NONE:?give it}", "NONE is not set: give it"),
         ("$HUGE$HUGE", "limit of 4 MiB"),
         ("${FILE//?/$HUGE}", "limit of 4 MiB"),
+        (&"${HUGE+}".repeat(22), "limit of 64 MiB"),
+        (&"$NONE".repeat(65_537), "limit of 64 MiB"),
+        (
+            &format!("${{A#{}}}", "?".repeat(1000)),
+            "pattern is too long",
+        ),
         (&"${A:-".repeat(40), "more than 32 deep"),
     ] {
         let error = expand(text, Quoting::Word).unwrap_err().to_string();

@@ -9,6 +9,9 @@ use crate::{Error, Images, Result, key_of, unix_time};
 
 const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 
+/// Each is found by a search through all.
+const MAX_VARIABLES: usize = 10_000;
+
 /// An opened image. Its layers cannot be pruned while it, or a clone of it, lives.
 #[derive(Clone)]
 pub struct Image {
@@ -31,6 +34,15 @@ pub struct ImageConfig {
     pub cmd: Vec<String>,
     /// What runs a RUN line in later builds. Empty means `/bin/sh -c`.
     pub shell: Vec<String>,
+}
+
+pub(crate) fn check_variable_count(count: usize) -> Result<()> {
+    match count > MAX_VARIABLES {
+        true => Err(Error::Invalid(format!(
+            "there are more than the limit of {MAX_VARIABLES} variables"
+        ))),
+        false => Ok(()),
+    }
 }
 
 impl ImageConfig {

@@ -14,7 +14,8 @@ use parking_lot::Mutex;
 
 use crate::image::{Record, image_id};
 use crate::progress::{BuildLog, Outcome};
-use crate::source::{Located, Lookup};
+use crate::reference::Reference;
+use crate::source::{Located, Lookup, check_platform, has_recipe};
 use crate::store::{Ref, RefKind};
 use crate::{
     ContentHash, Credentials, Error, Image, Images, Origin, Pull, Result, key_of, random_key,
@@ -98,6 +99,8 @@ struct Job {
 /// A build whose inputs have been found, though not yet fetched.
 pub(crate) struct Build {
     request: BuildRequest,
+    /// See [`BuildRequest::key`].
+    key: String,
     plan: Plan,
     /// By the name that the Dockerfile uses.
     sources: BTreeMap<String, Located>,
@@ -117,13 +120,14 @@ impl BuildRequest {
         let volumes = self.volumes.as_ref().map(|volumes| volumes.key());
         key_of(&(BUILDER_VERSION, &self.dockerfile, inputs, volumes))
     }
+}
 
-    fn cache_name<'a>(&self, sources: impl Iterator<Item = (&'a String, &'a Image)>) -> Ref {
-        let digests: Vec<_> = sources
-            .map(|(name, image)| (name, image.digest()))
-            .collect();
-        RefKind::Build.named(key_of(&(self.key(), digests)))
-    }
+/// What a build of a request with this key, from these images, is cached under.
+fn cache_name<'a>(key: &str, sources: impl Iterator<Item = (&'a String, &'a Image)>) -> Ref {
+    let digests: Vec<_> = sources
+        .map(|(name, image)| (name, image.digest()))
+        .collect();
+    RefKind::Build.named(key_of(&(key, digests)))
 }
 
 impl Images {
@@ -164,7 +168,7 @@ impl Images {
             .map(|(name, source)| Some((name, source.ready()?)));
         if let (Cache::Use, Some(ready)) = (build.request.cache, ready.collect::<Option<Vec<_>>>())
         {
-            let name = build.request.cache_name(ready.into_iter());
+            let name = cache_name(&build.key, ready.into_iter());
             if let Some(image) = self.follow(&name).await? {
                 (started.id, started.outcome) = (image.id, Some(Ok(image.config)));
                 return Ok(started);
@@ -191,7 +195,7 @@ impl Images {
                 .filter_map(|(name, source)| Some((name, source.ready()?)))
         };
         let mut ids: Vec<_> = ready().map(|(_, image)| image.id.clone()).collect();
-        let name = build.request.cache_name(ready());
+        let name = cache_name(&build.key, ready());
         ids.extend(self.record_of(&name).await?.map(|result| result.id));
         Ok(ids)
     }
@@ -227,7 +231,7 @@ impl Images {
     fn spawn_build(&self, id: String, build: Build) -> String {
         let request = &build.request;
         let sources: Vec<_> = build.sources.values().map(Located::key).collect();
-        let shared_as = (request.cache == Cache::Use).then(|| key_of(&(request.key(), sources)));
+        let shared_as = (request.cache == Cache::Use).then(|| key_of(&(&build.key, sources)));
         let mut jobs = self.0.builds.0.lock();
         let same = |job: &&Job| shared_as.is_some() && job.shared_as == shared_as;
         if let Some(job) = jobs.iter().filter(same).find(|job| !job.log.has_ended()) {
@@ -269,7 +273,7 @@ impl Images {
     async fn build_once(&self, id: String, build: Build, log: &BuildLog) -> Result<Image> {
         let sources = self.fetch_all(build.sources, log).await?;
         let (request, cache) = (&build.request, build.request.cache);
-        let name = request.cache_name(sources.iter());
+        let name = cache_name(&build.key, sources.iter());
         let _turn = self.turn(&name.name, Some(log)).await?;
         let (image, name) = match self.follow(&name).await? {
             Some(image) if cache == Cache::Use => (image, None),
@@ -315,21 +319,27 @@ impl Images {
         lookup: Lookup,
     ) -> Result<Build> {
         if let Some(platform) = &request.platform {
-            crate::source::check_platform(platform)?;
+            check_platform(platform)?;
         }
-        let plan = Plan::new(&request.dockerfile, &request.build_args)?;
+        // Both go through all of the request, which may be many megabytes.
+        let read = self.blocking(move |_| {
+            let plan = Plan::new(&request.dockerfile, &request.build_args)?;
+            Ok((request.key(), plan, request))
+        });
+        let (key, plan, request) = read.await?;
         let mut sources = BTreeMap::new();
-        let mut credited_registry = None;
+        // The request's login goes to no registry but the first.
+        let mut first_registry = None;
         for name in &plan.images {
             if let Some(image) = bases.get(name) {
                 sources.insert(name.clone(), Located::Ready(image.clone().into()));
                 continue;
             }
-            let reference: crate::reference::Reference = name.parse()?;
-            let credited =
-                *credited_registry.get_or_insert(reference.registry.clone()) == reference.registry;
+            let reference: Reference = name.parse()?;
+            let is_first =
+                *first_registry.get_or_insert(reference.registry.clone()) == reference.registry;
             let lookup = Lookup {
-                credentials: request.credentials.clone().filter(|_| credited),
+                credentials: request.credentials.clone().filter(|_| is_first),
                 ..lookup
             };
             sources.insert(name.clone(), self.locate(reference, &lookup).await?);
@@ -347,6 +357,7 @@ impl Images {
         }
         Ok(Build {
             request,
+            key,
             plan,
             sources,
         })
@@ -366,7 +377,7 @@ impl Images {
 
     /// The id of a mount that Modal supplies and that has a stand-in: the Python of `add_python=`.
     pub fn global_mount(&self, name: &str) -> Option<String> {
-        crate::source::has_recipe(name).then(|| format!("mo-global-{name}"))
+        has_recipe(name).then(|| format!("mo-global-{name}"))
     }
 }
 

@@ -2,9 +2,12 @@
 
 use std::collections::BTreeMap;
 
+use sandlot_dockerfile::{
+    Budget, Dockerfile, Expander, Instruction, Keyword, Quoting, split_words,
+};
+
 use crate::source::{ARCHITECTURE, check_platform};
 use crate::{Error, Result};
-use sandlot_dockerfile::{Dockerfile, Expander, Instruction, Keyword, Quoting, split_words};
 
 /// Where a FROM or a `--from` takes its files.
 #[derive(Clone, Debug, PartialEq)]
@@ -22,6 +25,8 @@ pub struct Plan {
     pub bases: Vec<Option<Source>>,
     /// The outside images, with the FROM of the first needed stage first.
     pub images: Vec<String>,
+    /// For every expansion of the build.
+    pub budget: Budget,
     stage_names: Vec<Option<String>>,
 }
 
@@ -32,6 +37,7 @@ impl Plan {
             globals: platform_arguments(),
             bases: vec![None; dockerfile.stages.len()],
             images: Vec::new(),
+            budget: Budget::default(),
             stage_names: Vec::new(),
             dockerfile,
         };
@@ -129,6 +135,7 @@ impl Plan {
     fn expand(&self, word: &str) -> Result<String> {
         let expander = Expander {
             escape: self.dockerfile.escape,
+            budget: &self.budget,
             variable: &|name| self.globals.get(name).cloned(),
         };
         Ok(expander.expand(word, Quoting::Word)?)

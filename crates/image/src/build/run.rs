@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::os::fd::OwnedFd;
 
 use futures::future::BoxFuture;
+use sandlot_dockerfile::{Instruction, first_word, shorten};
 use sandlot_net::Egress;
 use sandlot_runtime::{
     Container, ContainerSpec, Exit, Limits, Mount, ProcessSpec, Sandbox, SandboxSpec, SpawnError,
@@ -15,7 +16,6 @@ use super::plan::mount_option;
 use super::stage::Stage;
 use crate::error::Context;
 use crate::{Error, Layers, Result, random_key};
-use sandlot_dockerfile::{Instruction, first_word, shorten};
 
 /// Where a heredoc that starts with `#!` is put.
 const SCRIPT_PATH: &str = "/.sandlot-script";

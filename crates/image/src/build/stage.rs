@@ -2,14 +2,15 @@
 
 use std::collections::BTreeMap;
 
+use sandlot_dockerfile::{Expander, Instruction, Keyword, Quoting, first_word, split_words};
 use sandlot_tree::{Dialect, Request};
 use tokio::sync::OnceCell;
 
 use super::plan::{Plan, Source, in_step};
 use super::{BuildRequest, CONTEXT};
+use crate::image::check_variable_count;
 use crate::progress::BuildLog;
 use crate::{Error, Image, Images, Layers, MountFile, Result};
-use sandlot_dockerfile::{Expander, Instruction, Keyword, Quoting, first_word, split_words};
 
 /// Bounds the memory that a Dockerfile's variables take.
 const MAX_VARIABLE_BYTES: usize = 8 << 20;
@@ -176,15 +177,16 @@ impl Stage<'_> {
                 log.line("Skipped: Modal's builder does not implement this instruction.");
             }
         }
-        let variables = self
-            .image
-            .config
-            .env
-            .iter()
-            .map(|(name, value)| (name, value));
+        Ok(())
+    }
+
+    fn check_variables(&self) -> Result<()> {
+        let env = &self.image.config.env;
+        check_variable_count(env.len() + self.arguments.len())?;
+        let variables = env.iter().map(|(name, value)| (name, value));
         let bytes: usize = variables
             .chain(&self.arguments)
-            .map(|(n, v)| n.len() + v.len())
+            .map(|(name, value)| name.len() + value.len())
             .sum();
         match bytes > MAX_VARIABLE_BYTES {
             true => Err(Error::Invalid(
@@ -204,6 +206,7 @@ impl Stage<'_> {
     pub fn expand_as(&self, text: &str, quoting: Quoting) -> Result<String> {
         let expander = Expander {
             escape: self.escape(),
+            budget: &self.builder.plan.budget,
             variable: &|name| {
                 let argument = || self.arguments.get(name).map(String::as_str);
                 self.image
@@ -278,7 +281,7 @@ impl Stage<'_> {
                 self.arguments.insert(name.to_owned(), value);
             }
         }
-        Ok(())
+        self.check_variables()
     }
 
     fn env(&mut self, step: &Instruction) -> Result<()> {
@@ -290,10 +293,11 @@ impl Stage<'_> {
         };
         let malformed =
             || Error::Invalid("write ENV NAME=VALUE, and quote a value with spaces".into());
+        let pairs = pairs.ok_or_else(malformed)?;
+        check_variable_count(pairs.len())?;
         // Every value sees the variables as they were before this line.
         let mut expanded = Vec::new();
-        let mut bytes = 0;
-        for (name, value) in pairs.ok_or_else(malformed)? {
+        for (name, value) in pairs {
             let (name, value) = (
                 self.expand(name)?,
                 self.expand_as(value, Quoting::EnvValue)?,
@@ -301,23 +305,15 @@ impl Stage<'_> {
             if name.is_empty() || name.contains(['=', '\0']) || value.contains('\0') {
                 return Err(malformed());
             }
-            bytes += value.len();
             expanded.push((name, value));
-            if bytes > MAX_VARIABLE_BYTES {
-                break;
-            }
         }
-        if step.arguments.split("${").skip(1).any(|rest| {
-            !rest
-                .trim_start_matches(|c: char| c.is_alphanumeric() || c == '_')
-                .starts_with('}')
-        }) {
+        if has_operator(&step.arguments) {
             self.beyond_modal("forms such as ${NAME:-default} in ENV");
         }
         for (name, value) in expanded {
             self.image.config.set_variable(name, value);
         }
-        Ok(())
+        self.check_variables()
     }
 
     async fn workdir(&mut self, step: &Instruction) -> Result<()> {
@@ -335,4 +331,11 @@ impl Stage<'_> {
         self.image.config.workdir = Some(workdir);
         Ok(())
     }
+}
+
+/// Whether any `${...}` holds more than a name.
+fn has_operator(text: &str) -> bool {
+    let in_name = |c: char| c.is_alphanumeric() || c == '_';
+    let mut braced = text.split("${").skip(1);
+    braced.any(|rest| !rest.trim_start_matches(in_name).starts_with('}'))
 }

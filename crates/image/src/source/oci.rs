@@ -5,6 +5,8 @@ use std::collections::BTreeMap;
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 
+use crate::image::check_variable_count;
+use crate::reference::is_digest;
 use crate::{Error, ImageConfig, Result};
 
 /// This machine's processor, as registries name it.
@@ -64,7 +66,7 @@ impl Document {
         let layers = self.layers.unwrap_or_default();
         check_layer_count(layers.len())?;
         for blob in layers.iter().chain([&config]) {
-            if !crate::reference::is_digest(&blob.digest) {
+            if !is_digest(&blob.digest) {
                 return Err(Error::Invalid(format!("{:?} is not a digest", blob.digest)));
             }
         }
@@ -85,11 +87,7 @@ pub fn check_layer_count(count: usize) -> Result<()> {
 pub fn for_this_machine(index: &[Descriptor]) -> Result<Vec<&Descriptor>> {
     let fits = |entry: &&Descriptor| entry.platform.as_ref().is_none_or(|p| p.check().is_ok());
     let fitting: Vec<_> = index.iter().filter(fits).collect();
-    if fitting.is_empty()
-        || !fitting
-            .iter()
-            .all(|entry| crate::reference::is_digest(&entry.digest))
-    {
+    if fitting.is_empty() || !fitting.iter().all(|entry| is_digest(&entry.digest)) {
         let offered: Vec<_> = index
             .iter()
             .flat_map(|e| &e.platform)
@@ -164,13 +162,26 @@ pub fn parse_config(json: &[u8]) -> Result<ImageConfig> {
         cmd: settings.cmd.unwrap_or_default(),
         shell: settings.shell.unwrap_or_default(),
     };
-    for (name, value) in settings
-        .env
-        .iter()
-        .flatten()
-        .filter_map(|pair| pair.split_once('='))
-    {
+    let env = settings.env.unwrap_or_default();
+    check_variable_count(env.len())?;
+    for (name, value) in env.iter().filter_map(|pair| pair.split_once('=')) {
         config.set_variable(name.into(), value.into());
     }
     Ok(config.with_default_path())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_configuration_has_a_limit_on_its_variables() {
+        let with = |count| {
+            let json = serde_json::json!({"config": {"Env": vec!["PATH=/bin"; count]}});
+            parse_config(json.to_string().as_bytes())
+        };
+        assert_eq!(with(10_000).unwrap().env, [("PATH".into(), "/bin".into())]);
+        let refusal = with(10_001).unwrap_err().to_string();
+        assert!(refusal.contains("limit of 10000 variables"), "{refusal}");
+    }
 }

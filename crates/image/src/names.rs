@@ -33,7 +33,7 @@ impl Images {
             let mut tags = std::collections::HashMap::<_, Vec<_>>::new();
             for row in refs {
                 let tag = match row.name.kind {
-                    RefKind::Tag | RefKind::Tree => row.name.name,
+                    RefKind::Tag => row.name.name,
                     RefKind::StandIn => row.name.name.split(' ').next().unwrap_or_default().into(),
                     RefKind::Build | RefKind::Published { .. } => continue,
                 };

@@ -1,17 +1,14 @@
-//! Images made from a sandbox's files, and trees that the daemon keeps for itself.
+//! Images made from a sandbox's files.
 
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::time::Duration;
 
 use sandlot_runtime::Container;
-use sandlot_tree::{CopySpec, Dialect, Request};
+use sandlot_tree::{Dialect, Request};
 
-use crate::error::Context;
 use crate::image::{Record, image_id};
-use crate::store::{RefKind, pipe};
-use crate::{
-    Error, Image, ImageConfig, Images, Layers, Origin, Result, key_of, random_key, unix_time,
-};
+use crate::store::pipe;
+use crate::{Error, Image, ImageConfig, Images, Layers, Origin, Result, random_key, unix_time};
 
 impl Images {
     /// Copies a container's changes onto its image and its local files. `None` keeps it for ever.
@@ -64,48 +61,5 @@ impl Images {
             expires: ttl.map(|ttl| (unix_time() + 1).saturating_add(ttl.as_secs())),
             ..Record::new(image_id(&random_key()), Origin::Snapshot, config)
         }
-    }
-
-    /// A tree of the daemon's own, as an image that `image save` carries. If the store has none of
-    /// that name, `fill` is given an empty folder to write it into; root comes to own its files.
-    pub async fn cached_tree<E: From<Error>, F: Future<Output = Result<(), E>>>(
-        &self,
-        name: &str,
-        fill: impl FnOnce(PathBuf) -> F,
-    ) -> Result<Image, E> {
-        let name = RefKind::Tree.named(name);
-        if let Some(image) = self.follow(&name).await? {
-            return Ok(image);
-        }
-        let _turn = self.turn(&key_of(&name), None).await?;
-        if let Some(image) = self.follow(&name).await? {
-            return Ok(image);
-        }
-        let folder = self.draft(&Layers::default()).await?;
-        let created = tokio::fs::create_dir(&folder.target.into).await;
-        created.cannot("create a scratch folder")?;
-        fill(folder.target.into.clone()).await?;
-        let layers = self.copy_folder(&folder.target.into, "/").await?;
-        let record = Record::new(
-            image_id(&random_key()),
-            Origin::Built,
-            ImageConfig::default(),
-        );
-        Ok(self.commit(record, layers, Some(name)).await?)
-    }
-
-    /// A layer that holds, at `destination`, the files that the daemon's user has in `folder`.
-    pub(crate) async fn copy_folder(&self, folder: &Path, destination: &str) -> Result<Layers> {
-        let spec = CopySpec {
-            from: vec![folder.to_owned()],
-            sources: vec!["/".into()],
-            destination: destination.into(),
-            owner: Some("0:0".into()),
-            ..CopySpec::default()
-        };
-        let mut stack = Layers::default();
-        self.push_job(&mut stack, |target| Request::Copy { spec, target })
-            .await?;
-        Ok(stack)
     }
 }

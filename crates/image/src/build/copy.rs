@@ -1,15 +1,15 @@
 //! COPY and ADD.
 
 use std::fs::File;
-use std::io::{self, Read};
+use std::io::Read;
 
+use sandlot_dockerfile::{Instruction, Keyword, Quoting, split_words};
 use sandlot_tree::{CopySpec, Dialect, Request};
 
 use super::stage::Stage;
 use crate::error::Context;
-use crate::store::{Staged, append_file, decompress};
+use crate::store::{Staged, append_file, decompress, decompress_into};
 use crate::{ContentHash, Error, Layers, Result};
-use sandlot_dockerfile::{Instruction, Keyword, Quoting, split_words};
 
 /// Enough of a compressed file to reach its first tar header: bzip2 works in blocks of 900 kB.
 const SNIFF_BYTES: u64 = 1 << 20;
@@ -67,8 +67,8 @@ impl Stage<'_> {
                 .collect();
         }
         let mut arguments = step.arguments.clone();
-        for heredoc in step.heredocs.iter().rev() {
-            arguments.replace_range(heredoc.marker.clone(), " ");
+        for heredoc in &step.heredocs {
+            arguments.replace_range(heredoc.marker.clone(), &" ".repeat(heredoc.marker.len()));
         }
         split_words(&arguments, self.escape())
             .map(|word| self.expand(word))
@@ -186,9 +186,7 @@ impl Stage<'_> {
             let draft = images.draft(&self.image.held).await?;
             let unpack = draft.unpack(Dialect::Oci, &spec.destination);
             let usage = images.feed_worker(&unpack, move |_, out| {
-                let copied =
-                    File::open(&file.path).and_then(|f| io::copy(&mut decompress(f)?, out));
-                copied.map(drop).cannot(format_args!("unpack {path:?}"))
+                decompress_into(&file.path, out).cannot(format_args!("unpack {path:?}"))
             });
             images
                 .push_draft(&mut self.image.held, draft, usage.await?)

@@ -7,6 +7,7 @@ use std::process::Stdio;
 use futures::FutureExt;
 use futures::future::BoxFuture;
 use rustix::process::{Pid, Signal};
+use sandlot_tree::{CopySpec, Request};
 use tokio::process::Command;
 
 use super::Located;
@@ -106,11 +107,7 @@ impl Images {
         command.arg(format!("deb {mirror} {} main", debian.suite));
         let (reader, writer) = pipe()?;
         command.stdout(writer);
-        let stage = self.blocking(|store| {
-            let mut staging = store.staging()?;
-            zstd::stream::copy_encode(reader, &mut staging, 1).cannot("store the packages")?;
-            Ok(staging.finish())
-        });
+        let stage = self.blocking(|store| store.stage_compressed(reader));
         let install = "`apt install mmdebstrap debian-archive-keyring`";
         let (staged, ()) = tokio::try_join!(stage, run_tool(command, install, log))?;
         let archive = self
@@ -146,7 +143,17 @@ impl Images {
         run_tool(command, "your package manager, or from conda-forge", log).await?;
         // It names the scratch folder and the host's mirror.
         _ = tokio::fs::remove_dir_all(folder.join("conda-meta")).await;
-        self.copy_folder(folder, &conda.prefix).await
+        let spec = CopySpec {
+            from: vec![folder.clone()],
+            sources: vec!["/".into()],
+            destination: conda.prefix.clone(),
+            owner: Some("0:0".into()),
+            ..CopySpec::default()
+        };
+        let mut layers = Layers::default();
+        self.push_job(&mut layers, |target| Request::Copy { spec, target })
+            .await?;
+        Ok(layers)
     }
 }
 

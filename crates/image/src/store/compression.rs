@@ -1,4 +1,6 @@
-use std::io::{self, BufReader, Read};
+use std::fs::File;
+use std::io::{self, BufReader, Read, Write};
+use std::path::Path;
 
 const XZ_MAGIC: &[u8] = b"\xfd7zXZ\0";
 
@@ -19,4 +21,8 @@ pub fn decompress<'a>(mut input: impl Read + 'a) -> io::Result<Box<dyn Read + 'a
         _ if magic.starts_with(XZ_MAGIC) => Box::new(lzma_rust2::XzReader::new(input, true)),
         _ => Box::new(input),
     })
+}
+
+pub fn decompress_into(file: &Path, out: &mut impl Write) -> io::Result<()> {
+    io::copy(&mut decompress(File::open(file)?)?, out).map(drop)
 }

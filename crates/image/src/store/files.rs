@@ -7,7 +7,7 @@ use std::path::PathBuf;
 use std::time::SystemTime;
 
 use bytes::Bytes;
-use futures::{Stream, StreamExt};
+use futures::{FutureExt, Stream, StreamExt};
 use md5::Md5;
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
@@ -20,6 +20,7 @@ use crate::{Error, Images, Result, reference};
 
 /// The largest archive, uploaded file or download.
 pub const MAX_FILE_BYTES: u64 = 256 << 30;
+const CHUNKS_PER_WRITE: usize = 16;
 
 /// A SHA-256 in lower-case hex, and so safe as a file name.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -91,7 +92,7 @@ impl Staged {
 }
 
 /// A file that is being written and hashed.
-pub struct Staging {
+struct Staging {
     file: NamedTempFile,
     hasher: Sha256,
     size: u64,
@@ -114,7 +115,7 @@ impl Write for Staging {
 }
 
 impl Staging {
-    pub fn finish(self) -> Staged {
+    fn finish(self) -> Staged {
         Staged {
             path: self.file.into_temp_path(),
             hash: ContentHash(hex::encode(self.hasher.finalize())),
@@ -135,7 +136,7 @@ pub struct Uploaded {
 }
 
 impl Store {
-    pub fn staging(&self) -> Result<Staging> {
+    fn staging(&self) -> Result<Staging> {
         let file = NamedTempFile::new_in(ensure(&self.scratch)?).cannot("create a scratch file")?;
         Ok(Staging {
             file,
@@ -148,6 +149,12 @@ impl Store {
         let mut staging = self.staging()?;
         let mut content = BufReader::with_capacity(256 << 10, content);
         io::copy(&mut content, &mut staging).cannot("copy it into the image store")?;
+        Ok(staging.finish())
+    }
+
+    pub fn stage_compressed(&self, tar: impl Read) -> Result<Staged> {
+        let mut staging = self.staging()?;
+        zstd::stream::copy_encode(tar, &mut staging, 1).cannot("compress a layer")?;
         Ok(staging.finish())
     }
 
@@ -194,34 +201,31 @@ impl Store {
 }
 
 impl Images {
-    /// Writes a stream to a scratch file, a few chunks at a time. `inspect` runs off the async threads.
+    /// Writes a stream to a scratch file. `inspect` sees each chunk, off the async threads.
+    ///
+    /// No thread waits for the sender: a few hundred stalled ones would take all that there are.
     pub(crate) async fn stage_stream<S: Send + 'static>(
         &self,
         content: impl Stream<Item = Result<Bytes>>,
         mut state: S,
         inspect: fn(&mut S, &[u8]),
     ) -> Result<(Staged, S)> {
-        let (sender, mut chunks) = tokio::sync::mpsc::channel::<Bytes>(2);
-        let write = self.blocking(move |store| {
-            let mut staging = store.staging()?;
-            while let Some(chunk) = chunks.blocking_recv() {
-                inspect(&mut state, &chunk);
-                staging
-                    .write_all(&chunk)
-                    .cannot("write to the image store")?;
-            }
-            Ok((staging.finish(), state))
-        });
-        let forward = async move {
-            let mut content = std::pin::pin!(content);
-            while let Some(chunk) = content.next().await {
-                if sender.send(chunk?).await.is_err() {
-                    break;
+        let mut staging = self.blocking(Store::staging).await?;
+        let mut batches = std::pin::pin!(content.ready_chunks(CHUNKS_PER_WRITE));
+        let mut next = batches.next().await;
+        while let Some(batch) = next {
+            let write = self.blocking(move |_| {
+                for chunk in batch {
+                    let chunk = chunk?;
+                    inspect(&mut state, &chunk);
+                    let written = staging.write_all(&chunk);
+                    written.cannot("write to the image store")?;
                 }
-            }
-            Ok(())
-        };
-        Ok(tokio::try_join!(write, forward)?.0)
+                Ok((staging, state))
+            });
+            ((staging, state), next) = tokio::try_join!(write, batches.next().map(Ok))?;
+        }
+        Ok((staging.finish(), state))
     }
 
     /// Stores a file, or a blob, if its content has the hash that was announced.

@@ -45,8 +45,6 @@ pub enum RefKind {
     StandIn,
     /// The key of a build.
     Build,
-    /// A tree that the daemon keeps for its own use.
-    Tree,
     /// From `Image.publish`.
     Published { scope: String, environment: String },
 }

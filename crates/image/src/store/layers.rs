@@ -1,6 +1,6 @@
 //! Layers as unpacked trees: making them, opening them, and keeping a stack of them short.
 
-use std::fs::{self, File};
+use std::fs;
 use std::io::{self, BufWriter, PipeWriter};
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Weak};
@@ -9,7 +9,7 @@ use sandlot_tree::{Dialect, Limits, Request, Target, Usage};
 use serde::{Deserialize, Serialize};
 
 use super::lease::Lease;
-use super::{ContentHash, Store, StoredArchive, decompress, ensure};
+use super::{ContentHash, Store, StoredArchive, decompress_into, ensure};
 use crate::error::Context;
 use crate::{Error, Images, Result, key_of, random_key};
 
@@ -204,8 +204,9 @@ impl Images {
             return self.push_existing(stack, layer).await;
         };
         let produce = move |_: &Store, out: &mut BufWriter<PipeWriter>| {
-            let copied = File::open(&archive.path).and_then(|f| io::copy(&mut decompress(f)?, out));
-            copied.map(drop).cannot("read the archive")
+            // Naming the whole of it moves its lease in here too.
+            let archive = &archive;
+            decompress_into(&archive.path, out).cannot("read the archive")
         };
         self.push_once(stack, layer, dialect, produce).await?;
         Ok(true)

@@ -24,7 +24,7 @@ use std::sync::Weak;
 
 use parking_lot::Mutex;
 
-pub use compression::decompress;
+pub use compression::{decompress, decompress_into};
 pub use files::{ContentHash, MAX_FILE_BYTES, Staged, StoredArchive, Uploaded};
 pub use index::{Ref, RefKind};
 pub use layers::{Archive, Layer, Layers};

@@ -206,9 +206,7 @@ fn unwanted_images(
         kept.remove(&*expired.id);
     }
     if prune == Prune::Unused {
-        kept.extend(named_by(|kind| {
-            matches!(kind, RefKind::StandIn | RefKind::Tree)
-        }));
+        kept.extend(named_by(|kind| matches!(kind, RefKind::StandIn)));
         // A build is keyed by its base, so it cannot be asked for again once that has gone.
         let cached = named_by(|kind| *kind == RefKind::Build);
         for image in images.iter().filter(|image| cached.contains(&*image.id)) {

@@ -3,12 +3,13 @@
 //! The tar holds the index as JSON, then each layer as `archives/SHA256`.
 
 use std::collections::{HashMap, HashSet};
-use std::fs::File;
-use std::io::{BufReader, BufWriter, Read, Write};
+use std::fs::{self, File};
+use std::io::{self, BufReader, BufWriter, Read, Write};
 use std::path::{Path, PathBuf};
 
 use sandlot_tree::{Dialect, Request};
 use serde::{Deserialize, Serialize};
+use tempfile::{NamedTempFile, TempPath};
 
 use super::{Archive, Layer, Ref, RefKind, Store, StoredArchive, append_file, decompress};
 use crate::error::Context;
@@ -30,7 +31,7 @@ struct SavedIndex {
 /// A layer's archive, kept in place until the save has ended.
 enum Packed {
     Stored(StoredArchive),
-    Scratch(tempfile::TempPath),
+    Scratch(TempPath),
 }
 
 impl Packed {
@@ -45,12 +46,10 @@ impl Packed {
 impl Images {
     /// Returns how many images were saved. An existing file is replaced only by a whole one.
     pub async fn save(&self, file: &Path) -> Result<usize> {
-        let folder = std::path::absolute(file).cannot("find the current folder")?;
-        let folder = folder.parent().map(PathBuf::from).unwrap_or_default();
         let writing = format!("write {}", file.display());
-        let action = writing.clone();
-        let out = self
-            .blocking(move |_| tempfile::NamedTempFile::new_in(folder).cannot(action))
+        let (file, action) = (file.to_owned(), writing.clone());
+        let (out, file) = self
+            .blocking(move |_| begin_file(&file).cannot(action))
             .await?;
 
         let (records, refs) = self.blocking(|store| store.index.contents()).await?;
@@ -85,7 +84,6 @@ impl Images {
             images,
         };
 
-        let file = file.to_owned();
         self.blocking(move |_| {
             let mut tar = tar::Builder::new(BufWriter::with_capacity(1 << 20, out.as_file()));
             let json = serde_json::json!(index).to_string();
@@ -125,13 +123,8 @@ impl Images {
             return Ok(None);
         };
         let layer = tree.paths[0].clone();
-        let compress = |store: &Store, tar| {
-            let mut staging = store.staging()?;
-            zstd::stream::copy_encode(tar, &mut staging, 1).cannot("pack a layer")?;
-            Ok(staging.finish())
-        };
         let ((), staged) = self
-            .drain_worker(&Request::Pack { layer }, compress)
+            .drain_worker(&Request::Pack { layer }, Store::stage_compressed)
             .await?;
         let archive = Archive {
             hash: staged.hash,
@@ -148,11 +141,23 @@ impl Images {
     }
 }
 
+/// A scratch file, and the path that it is to be renamed to. That must not put it in the place of a
+/// link or a device, such as /dev/stdout.
+fn begin_file(file: &Path) -> io::Result<(NamedTempFile, PathBuf)> {
+    let file = match fs::metadata(file) {
+        Ok(found) if found.is_file() => fs::canonicalize(file)?,
+        Ok(_) => return Err(io::Error::other("it is not a regular file")),
+        Err(_) => std::path::absolute(file)?,
+    };
+    Ok((NamedTempFile::new_in(file.parent().unwrap_or(&file))?, file))
+}
+
 impl Store {
     fn load(&self, file: &Path) -> Result<usize> {
         let content = File::open(file).and_then(decompress).cannot("open it")?;
         let mut tar = tar::Archive::new(content);
-        let mut members = tar.entries().cannot("read it")?;
+        // Raw entries are not read into memory, and `save` writes no long names.
+        let mut members = tar.entries().cannot("read it")?.raw(true);
         let index = match members.next() {
             Some(Ok(first)) if *first.path_bytes() == *INDEX_NAME.as_bytes() => read_index(first)?,
             _ => {

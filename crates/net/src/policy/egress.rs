@@ -27,6 +27,7 @@ pub enum Egress {
 /// Address ranges on any port, and domains for TLS on port 443. Empty, it allows nothing.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Allowlist {
+    /// In order, and none inside another.
     pub(super) ranges: Vec<Ipv4Net>,
     pub(super) domains: Vec<Domain>,
     pub(super) filters_dns: bool,
@@ -42,11 +43,12 @@ impl Allowlist {
                 limit: MAX_ENTRIES,
             });
         }
+        let ranges = cidrs.iter().map(|cidr| parse_range(cidr.as_ref()));
+        let mut ranges = ranges.collect::<Result<Vec<_>>>()?;
+        ranges.sort_unstable();
+        ranges.dedup_by(|later, earlier| earlier.contains(&*later));
         Ok(Self {
-            ranges: cidrs
-                .iter()
-                .map(|cidr| parse_range(cidr.as_ref()))
-                .collect::<Result<_>>()?,
+            ranges,
             domains: domains
                 .iter()
                 .map(|name| Domain::parse(name.as_ref()))
@@ -72,10 +74,9 @@ impl Allowlist {
     }
 
     pub(super) fn range_of(&self, address: Ipv4Addr) -> Option<Ipv4Net> {
-        self.ranges
-            .iter()
-            .copied()
-            .find(|range| range.contains(&address))
+        let passed = (self.ranges).partition_point(|range| range.broadcast() < address);
+        let next = self.ranges.get(passed).copied();
+        next.filter(|range| range.contains(&address))
     }
 
     pub(super) fn domain_of(&self, name: &str) -> Option<&Domain> {

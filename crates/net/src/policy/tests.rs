@@ -267,6 +267,14 @@ proptest! {
     }
 
     #[test]
+    fn an_allowlist_holds_what_any_of_its_ranges_does(ranges in some_ranges(), address in address()) {
+        let cidrs: Vec<_> = ranges.iter().map(Ipv4Net::to_string).collect();
+        let list = Allowlist::parse(&cidrs, &[""; 0]).unwrap();
+        let holding = ranges.into_iter().filter(|range| range.contains(&address));
+        prop_assert_eq!(list.range_of(address), holding.min_by_key(Ipv4Net::prefix_len));
+    }
+
+    #[test]
     fn an_allowlist_only_narrows(policy in any_policy(), targets in prop::collection::vec(target(), 50)) {
         let open = Policy { egress: Egress::Open, ..policy.clone() };
         for target in targets.into_iter().filter(|_| policy.egress != Egress::Build) {

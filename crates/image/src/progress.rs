@@ -104,22 +104,34 @@ impl BuildLog {
         tell_stderr(line);
     }
 
-    /// Logs a process's output until it ends, each line as `show` gives it.
+    /// Logs a process's output until it ends, each line as `show` gives it. A long line goes in
+    /// parts, and `show` sees any `overlap` bytes of it in one piece.
     pub(crate) async fn follow(
         &self,
         output: impl AsyncRead + Unpin,
         show: impl Fn(&str) -> String,
+        overlap: usize,
     ) {
         let mut output = BufReader::new(output);
         let mut line = Vec::new();
         while let Ok(1..) = (&mut output)
-            .take(MAX_LINE_BYTES)
+            .take(MAX_LINE_BYTES + overlap as u64)
             .read_until(b'\n', &mut line)
             .await
         {
-            self.append(&show(&String::from_utf8_lossy(&line)));
-            line.clear();
+            let half_character = line
+                .utf8_chunks()
+                .last()
+                .map_or(0, |end| end.invalid().len());
+            let undecoded = line.split_off(line.len() - half_character);
+            let held = if line.ends_with(b"\n") { 0 } else { overlap };
+            let text = show(&String::from_utf8_lossy(&line));
+            let (done, rest) =
+                text.split_at(text.floor_char_boundary(text.len().saturating_sub(held)));
+            self.append(done);
+            line = [rest.as_bytes(), &undecoded].concat();
         }
+        self.append(&show(&String::from_utf8_lossy(&line)));
     }
 
     /// The last lines since `position`, for an error message.
@@ -167,6 +179,18 @@ pub(crate) fn download_bar(label: String, bytes: u64) -> ProgressBar {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[tokio::test]
+    async fn a_secret_is_hidden_wherever_a_long_line_is_cut() {
+        let secret = "sécrèt";
+        for before in MAX_LINE_BYTES as usize - 20..MAX_LINE_BYTES as usize + 20 {
+            let (log, start) = (BuildLog::default(), ".".repeat(before));
+            let output = format!("{start}{secret}{start}é");
+            let show = |line: &str| line.replace(secret, "***");
+            log.follow(output.as_bytes(), show, secret.len()).await;
+            assert_eq!(log.read(0).await.text, format!("{start}***{start}é"));
+        }
+    }
 
     #[tokio::test]
     async fn a_long_log_drops_its_start_and_says_so() {

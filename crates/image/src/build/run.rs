@@ -142,7 +142,10 @@ impl Stage<'_> {
             let output = pipe::Receiver::from_owned_fd(output).cannot("read the output")?;
             let mask = self.builder.request.mask.as_ref();
             let show = |line: &str| mask.map_or_else(|| line.to_owned(), |mask| mask(line));
-            self.builder.log.follow(output, show).await;
+            let longest = self.builder.request.secrets.values().map(String::len).max();
+            (self.builder.log)
+                .follow(output, show, longest.unwrap_or(0))
+                .await;
         }
         Ok(())
     }

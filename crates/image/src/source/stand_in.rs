@@ -205,7 +205,7 @@ async fn run_tool(mut command: Command, install_with: &str, log: &BuildLog) -> R
     let mut group = StopOnDrop(child.id().and_then(|id| Pid::from_raw(id as i32)));
     let start = log.position();
     if let Some(stderr) = child.stderr.take() {
-        log.follow(stderr, str::to_owned).await;
+        log.follow(stderr, str::to_owned, 0).await;
     }
     let status = child.wait().await.cannot(format_args!("wait for {tool}"))?;
     group.0 = None;

@@ -10,7 +10,7 @@ from support import usage
 from support.thin import ThinGateway
 
 CYCLES = int(os.environ.get("SOAK_CYCLES", 300))
-# Enough to fill what is bounded: the recently ended sandboxes, and the database's cache.
+# 300 fill the list of recently ended sandboxes, and 1,000 the database's cache as well.
 WARM_UP = max(300, CYCLES // 10)
 # The allocator's own drift. Over 10,000 cycles it is what a leak of 420 bytes in each would be.
 MEMORY_SLACK_KIB = 4096

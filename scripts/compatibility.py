@@ -7,6 +7,7 @@ not exist. With --check it writes nothing, and fails if the page is out of date.
 import contextlib
 import difflib
 import io
+import os
 import re
 import sys
 import tomllib
@@ -84,8 +85,11 @@ def sdks_of(item: pytest.Item) -> Iterator[str]:
 
 def collect() -> Suite:
     suite = Suite()
+    # This runs before the tests' tools are installed, so a test module that needs one to load
+    # must fail on every machine.
+    os.environ["PATH"] = ""
     with contextlib.redirect_stdout(io.StringIO()) as output:
-        code = pytest.main(["--collect-only", "-q", str(REPO / "tests")], plugins=[suite])
+        code = pytest.main(["--collect-only", "-qq", str(REPO / "tests")], plugins=[suite])
     if code != pytest.ExitCode.OK:
         sys.exit(output.getvalue())
     return suite

@@ -53,19 +53,19 @@ def test_saved_images_keep_their_layers_and_settings(host, layered, kind, compre
 
 
 @pytest.mark.parametrize(
-    "archive",
+    "make_archive",
     [
-        b"",
-        b"not an archive\n" * 100,
-        busybox_tar()[:100_000],
-        gzip.compress(busybox_tar(), 1)[:-100],
-        gzip.compress(tar_of(member("f")))[:-8] + b"wrongsum",
+        lambda: b"",
+        lambda: b"not an archive\n" * 100,
+        lambda: busybox_tar()[:100_000],
+        lambda: gzip.compress(busybox_tar(), 1)[:-100],
+        lambda: gzip.compress(tar_of(member("f")))[:-8] + b"wrongsum",
     ],
     ids=["empty", "text", "cut tar", "cut gzip", "bad checksum"],
 )
-def test_a_corrupt_archive_leaves_nothing(host, archive):
+def test_a_corrupt_archive_leaves_nothing(host, make_archive):
     layers = stored_layers(host)
-    assert "archive" in import_error(host, archive)
+    assert "archive" in import_error(host, make_archive())
     assert stored_layers(host) == layers and tags(host) == {f"{BUSYBOX}:latest"}
 
 

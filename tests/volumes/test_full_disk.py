@@ -52,9 +52,12 @@ def test_a_full_disk_leaves_the_last_commit_whole(new_host):
     sh(loser, "echo -n lost > /v/kept")
     loser.terminate(wait=True)
     assert f"the last writes of {loser.object_id} to its volumes are lost" in daemon.log()
+    explained = daemon.cli("explain", loser.object_id).out
+    assert "its last writes to volumes are lost" in explained and "No space left" in explained
     assert texts(volume) == COMMITTED
 
     (disk / "filler").unlink()
     writer.terminate(wait=True)
+    assert "lost" not in daemon.cli("explain", writer.object_id).out
     assert texts(volume) == {"kept": "1", "changed": "new"}
     wait_until(lambda: not stray_layers(disk), "the failed commits' layers to go")

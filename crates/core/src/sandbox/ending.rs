@@ -144,6 +144,13 @@ impl Ending {
             ..self
         }
     }
+
+    pub(super) fn add_detail(&mut self, detail: String) {
+        self.detail = Some(match &self.detail {
+            Some(earlier) => format!("{}; {detail}", unpunctuated(earlier)),
+            None => detail,
+        });
+    }
 }
 
 impl From<sandlot_runtime::MemoryKill> for Ending {
@@ -168,10 +175,14 @@ impl fmt::Display for Ending {
             write!(out, " with code {}", self.exit_code)?;
         }
         if let Some(detail) = &self.detail {
-            write!(out, ": {}", detail.trim_end().trim_end_matches('.'))?;
+            write!(out, ": {}", unpunctuated(detail))?;
         }
         out.write_str(if self.injected { " (injected)." } else { "." })
     }
+}
+
+fn unpunctuated(phrase: &str) -> &str {
+    phrase.trim_end().trim_end_matches('.')
 }
 
 #[cfg(test)]

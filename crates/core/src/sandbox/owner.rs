@@ -302,7 +302,7 @@ impl Sandbox {
     }
 
     /// The one place where a sandbox ends. Its result shows only once all that it leaves is in place.
-    async fn finish(self: &Arc<Self>, live: Option<Arc<Live>>, ending: Ending) {
+    async fn finish(self: &Arc<Self>, live: Option<Arc<Live>>, mut ending: Ending) {
         if let Some(live) = &live {
             self.measure();
             self.add_sample();
@@ -314,7 +314,7 @@ impl Sandbox {
         self.close_main(&ending).await;
         if let Some(live) = &live {
             self.measure();
-            self.commit_volumes(&live.main).await;
+            self.commit_volumes(&live.main, &mut ending).await;
         }
         let mut status = self.status();
         status.enter(Phase::Terminated(ending));
@@ -348,12 +348,14 @@ impl Sandbox {
         self.main.never_ran(outcome, &complaint, &self.space).await;
     }
 
-    pub(super) async fn commit_volumes(&self, container: &Container) {
+    /// A container's last commit. No caller waits for its result, so a failure goes into the ending.
+    pub(super) async fn commit_volumes(&self, container: &Container, ending: &mut Ending) {
         if let Err(error) = container.blueprint.volumes.commit(&container.runtime).await {
             tracing::error!(
                 "the last writes of {} to its volumes are lost: {error}",
                 self.id
             );
+            ending.add_detail(format!("its last writes to volumes are lost: {error}"));
         }
     }
 }

@@ -100,7 +100,7 @@ impl Sandbox {
         let started = container.start().await;
         let (sandbox, followed) = (self.clone(), sidecar.clone());
         tokio::spawn(async move {
-            let ending = match started {
+            let mut ending = match started {
                 Ok(spawned) => {
                     sandbox
                         .follow_sidecar(&live, &followed, &container, spawned)
@@ -109,7 +109,7 @@ impl Sandbox {
                 Err(complaint) => Ending::new(Reason::StartFailed).because(complaint),
             };
             container.runtime.kill().await;
-            sandbox.commit_volumes(&container).await;
+            sandbox.commit_volumes(&container, &mut ending).await;
             followed.result.send_replace(Some(ending));
             drop(follower);
         });

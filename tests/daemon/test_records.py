@@ -38,6 +38,19 @@ def test_another_daemon_finds_a_sandbox_only_once_it_has_ended(host):
     assert (ended.poll(), ended.get_tags()) == (137, {"kind": "kept"})
 
 
+def test_a_damaged_record_is_skipped_with_a_warning(host):
+    daemon = host.serve()
+    damaged, whole = daemon.create(), daemon.create()
+    assert sh(damaged, "echo up").out == sh(whole, "echo up").out == "up\n"
+    daemon.kill()
+    with closing(sqlite3.connect(host.home / "state.db")) as db, db:
+        db.execute("UPDATE records SET body = '{' WHERE id = ?", [damaged.object_id])
+
+    listing = host.serve().cli("ps", "--all")
+    assert whole.object_id in listing.out and damaged.object_id not in listing.out
+    assert f"damaged record of {damaged.object_id}" in listing.err
+
+
 def test_a_home_of_a_newer_format_is_refused_and_left_alone(host):
     host.cli("run", "--", "true")
     with closing(sqlite3.connect(host.home / "state.db")) as db:

@@ -127,11 +127,15 @@ fn prune(db: &Connection, oldest: f64, count: i64) -> Result<()> {
     Ok(())
 }
 
+/// Records are history, so a damaged one must not stop a daemon or hide the others.
 fn select(db: &Connection, clause: &str, values: impl Params) -> Result<Vec<Record>> {
-    db.prepare_cached(&format!("SELECT body FROM records WHERE {clause}"))?
+    db.prepare_cached(&format!("SELECT id, body FROM records WHERE {clause}"))?
         .query_and_then(values, |row| {
-            Ok(serde_json::from_str(&row.get::<_, String>(0)?)?)
+            let (id, body): (String, String) = row.try_into()?;
+            let warn = |error: &_| tracing::warn!("skipping the damaged record of {id}: {error}");
+            Ok(serde_json::from_str(&body).inspect_err(warn).ok())
         })?
+        .filter_map(Result::transpose)
         .collect()
 }
 

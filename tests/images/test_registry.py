@@ -11,6 +11,7 @@ import modal
 import pytest
 
 from support import covers, refuses
+from support.certificates import self_signed
 from support.images import build_error, from_registry, member, output, stored_layers, tags, tar_of
 from support.registry import (
     PASSWORD,
@@ -257,6 +258,38 @@ def test_a_mirror_stands_for_docker_hub_and_its_not_found_is_final(puller, regis
     assert output(daemon, from_registry("docker.io/mirrored"), "cat changed") == "new"
     refusal = build_error(daemon, from_registry("python:3.11-slim"))
     assert "not found in the registry" in refusal and "stand-in" not in daemon.log()
+
+
+def test_https_needs_a_trusted_certificate_and_a_redirect_carries_no_token(
+    puller, registry, layered, tmp_path
+):
+    """As Docker Hub does it: a token, then blobs from another host."""
+    registry.push(layered.source, "library/secure:latest")
+    tls = self_signed(tmp_path / "registry.pem", ["IP:127.0.0.1"])
+    logins_at_storage = []
+
+    def store(request):
+        logins_at_storage.append(request.headers["Authorization"])
+        request.pass_to(registry)
+
+    def redirect_blobs(request):
+        if request.path.startswith("/token?"):
+            request.reply(200, b'{"token": "ticket"}')
+        elif request.headers["Authorization"] != "Bearer ticket":
+            challenge = f'Bearer realm="https://{request.server.host}/token",service="test"'
+            request.reply(401, headers={"WWW-Authenticate": challenge})
+        elif "/blobs/" in request.path:
+            request.reply(307, headers={"Location": f"https://{storage.host}{request.path}"})
+        else:
+            request.pass_to(registry)
+
+    with front(store, tls) as storage, front(redirect_blobs, tls) as hub:
+        arguments = ["secure", "--registry-mirror", f"https://{hub.host}"]
+        assert "certificate" in pull_error(puller, *arguments)
+        assert not hub.paths
+        puller.cli("image", "pull", *arguments, env={"SSL_CERT_FILE": f"{tmp_path}/registry.pem"})
+    assert set(logins_at_storage) == {None}
+    assert output(puller.serve(), from_registry("secure"), "cat changed") == "new"
 
 
 def test_plain_http_is_refused_for_a_mirror_off_loopback(puller):

@@ -4,10 +4,10 @@ import contextlib
 import socket
 import ssl
 import struct
-import subprocess
 from collections import defaultdict
 from collections.abc import Iterator
 
+from support.certificates import self_signed
 from support.processes import sh, wait_until
 from support.world import (
     CARRIER_NAT,
@@ -50,13 +50,9 @@ class Mocks:
         self.answers: dict[str, list[str]] = {}
         self.reset()
 
-        self.certificate, key = world.folder / "mock.pem", world.folder / "mock.key"
-        names = ",".join([f"IP:{PUBLIC}", *(f"DNS:{name}" for name in [*NAMES, "*.allowed.test"])])
-        request = "openssl req -x509 -nodes -subj /CN=mock -newkey ec -pkeyopt group:P-256"
-        files = ["-out", self.certificate, "-keyout", key, "-addext", f"subjectAltName={names}"]
-        subprocess.run([*request.split(), *files], check=True, capture_output=True)
-        self._tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-        self._tls.load_cert_chain(self.certificate, key)
+        self.certificate = world.folder / "mock.pem"
+        names = [f"IP:{PUBLIC}", *(f"DNS:{name}" for name in [*NAMES, "*.allowed.test"])]
+        self._tls = self_signed(self.certificate, names)
 
         for address in (PUBLIC, OTHER_PUBLIC, PRIVATE, CARRIER_NAT, LINK_LOCAL):
             for port, handle in ((GREETER_PORT, _greet), (80, _answer_http), (443, self._https)):

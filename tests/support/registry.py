@@ -6,6 +6,7 @@ import http.client
 import json
 import os
 import socket
+import ssl
 import subprocess
 import threading
 import urllib.request
@@ -174,9 +175,11 @@ class Exchange(BaseHTTPRequestHandler):
 
 
 @contextlib.contextmanager
-def front(answer: Callable[[Exchange], None]):
+def front(answer: Callable[[Exchange], None], tls: ssl.SSLContext | None = None):
     """An HTTP server on loopback. It has a `host`, and the `paths` that were asked for."""
     with ThreadingHTTPServer(("127.0.0.1", 0), Exchange) as server:
+        if tls:
+            server.socket = tls.wrap_socket(server.socket, server_side=True)
         server.answer, server.paths = answer, []
         server.host = f"127.0.0.1:{server.server_port}"
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()

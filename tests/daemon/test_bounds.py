@@ -6,7 +6,7 @@ from grpclib import GRPCError, Status
 from modal.exception import InvalidError, ResourceExhaustedError
 
 from support import BUSYBOX, sh
-from support.wire import Router
+from support.wire import Router, control
 
 KIB = 1 << 10
 
@@ -46,6 +46,22 @@ def test_a_field_of_exec_has_a_bound(daemon, sb, field, last, past, message):
     router("TaskExecStart", **request)
     ended = router("TaskExecWait", exec_id=request["exec_id"])
     assert (ended.WhichOneof("exit_status"), ended.code) == ("code", 0)
+
+
+def test_an_apps_tags_and_description_have_bounds(daemon):
+    last, past = {"k": "v" * (64 * KIB - 1)}, {"k": "v" * 64 * KIB}
+    app_id = control(daemon, "AppCreate", description="d" * 64 * KIB, tags=last).app_id
+    for method, fields in [
+        ("AppCreate", {"description": "d" * (64 * KIB + 1)}),
+        ("AppCreate", {"tags": past}),
+        ("AppSetTags", {"app_id": app_id, "tags": past}),
+        ("AppPublish", {"app_id": app_id, "tags": past}),
+    ]:
+        with pytest.raises(GRPCError, match="64 KiB") as refusal:
+            control(daemon, method, **fields)
+        assert refusal.value.status == Status.INVALID_ARGUMENT
+    assert control(daemon, "AppGetTags", app_id=app_id).tags == last
+    control(daemon, "AppStop", app_id=app_id)
 
 
 def test_a_sandbox_runs_64_sidecars_at_once(daemon, sb):

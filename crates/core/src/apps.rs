@@ -12,11 +12,13 @@ use tokio::sync::Notify;
 use crate::clock::unix_time;
 use crate::sandbox::{Ending, Reason};
 use crate::store::{Catalog, Creation, Kind, Object, Store};
+use crate::tags::{self, Tags};
 use crate::{Core, Error, Result, home};
 
 /// Clients send a heartbeat every 15 s. This runs on real time, as they do.
 const SILENCE_LIMIT: Duration = Duration::from_secs(50);
 const STOPPED_APPS_KEPT_SECONDS: f64 = 86_400.0;
+const MAX_DESCRIPTION_BYTES: usize = 64 << 10;
 
 #[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -35,7 +37,7 @@ pub struct App {
     pub state: AppState,
     /// The daemon that an app ends with, unless it is deployed.
     pub daemon: String,
-    pub tags: BTreeMap<String, String>,
+    pub tags: Tags,
     /// Function ids by name, as last published.
     pub functions: BTreeMap<String, String>,
     pub version: u32,
@@ -87,7 +89,7 @@ impl Apps {
             description: description.to_owned(),
             state,
             daemon: self.daemon.clone(),
-            tags: BTreeMap::new(),
+            tags: Tags::new(),
             functions: BTreeMap::new(),
             version: 0,
             deployed_at: (state == AppState::Deployed).then(unix_time),
@@ -129,12 +131,21 @@ impl Apps {
         }
     }
 
+    pub async fn set_tags(&self, id: &str, tags: Tags) -> Result<()> {
+        tags::check(&tags)?;
+        let set = |app: &mut Object<App>| {
+            app.body.tags = tags;
+            Ok(())
+        };
+        self.catalog.update(id, set).await.map(drop)
+    }
+
     pub(crate) async fn publish(
         &self,
         id: &str,
         deployment: Option<String>,
         functions: BTreeMap<String, String>,
-        tags: BTreeMap<String, String>,
+        tags: Tags,
     ) -> Result<Object<App>> {
         self.catalog
             .update(id, |app| {
@@ -183,8 +194,14 @@ impl Core {
         environment: &str,
         description: &str,
         state: AppState,
-        tags: BTreeMap<String, String>,
+        tags: Tags,
     ) -> Result<Object<App>> {
+        tags::check(&tags)?;
+        if description.len() > MAX_DESCRIPTION_BYTES {
+            return Err(Error::Invalid(
+                "An app's description is limited to 64 KiB. Give it a shorter one.".into(),
+            ));
+        }
         let body = App {
             tags,
             ..self.apps.blank(description, state)

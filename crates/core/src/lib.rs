@@ -20,6 +20,7 @@ pub mod sandboxes;
 pub mod search;
 pub mod secrets;
 pub mod store;
+pub mod tags;
 pub mod text;
 pub mod volumes;
 

@@ -1,15 +1,12 @@
 //! What is known of a sandbox. This is a stored format: a new field needs a default.
 
-use std::collections::BTreeMap;
-
 pub use sandlot_net::Attempt;
 use serde::{Deserialize, Serialize};
 
 use crate::clock::unix_time;
 use crate::process::Outcome;
 use crate::sandbox::{Ending, Reason};
-
-pub type Tags = BTreeMap<String, String>;
+use crate::tags::Tags;
 
 /// Times are seconds since 1970.
 #[derive(Debug, Clone, Serialize, Deserialize)]

@@ -14,8 +14,9 @@ pub use self::advice::advice;
 pub use self::findings::{Finding, FindingKind, findings};
 use crate::clock::unix_time;
 use crate::process::Outcome;
-use crate::record::{Attempt, Phase, ProcessRecord, Record, Tags};
+use crate::record::{Attempt, Phase, ProcessRecord, Record};
 use crate::sandbox::Reason;
+use crate::tags::Tags;
 
 #[derive(Serialize)]
 pub struct Account<'a> {

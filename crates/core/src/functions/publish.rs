@@ -9,6 +9,7 @@ use super::schedule::Schedule;
 use super::{Function, Pool, sdk};
 use crate::apps::{App, AppState};
 use crate::store::Object;
+use crate::tags::{self, Tags};
 use crate::text::quoted;
 use crate::{Core, Error, Result};
 
@@ -49,8 +50,9 @@ impl Core {
         app_id: &str,
         deployment: Option<String>,
         function_ids: BTreeMap<String, String>,
-        tags: BTreeMap<String, String>,
+        tags: Tags,
     ) -> Result<Object<App>> {
+        tags::check(&tags)?;
         let before = self.apps.running(app_id).await?;
         let mut functions = self.take_staged(app_id);
         functions.retain(|function| function_ids.values().any(|id| *id == function.id));

@@ -33,7 +33,8 @@ pub use self::spec::{
 use crate::clock::{Hold, unix_time};
 use crate::faults::{Operation, Target};
 use crate::process::{Process, SpoolSpace};
-use crate::record::{Definition, History, Labels, Phase, Record, Status, Tags};
+use crate::record::{Definition, History, Labels, Phase, Record, Status};
+use crate::tags::{self, Tags};
 use crate::{Core, Error, Result, ids};
 
 /// From SIGINT to the kill. Modal takes far longer; a `delay_terminate` rule asks for that.
@@ -176,7 +177,7 @@ impl Sandbox {
     }
 
     pub fn set_tags(&self, tags: Tags) -> Result<()> {
-        spec::check_tags(&tags)?;
+        tags::check(&tags)?;
         if self.status().result().is_some() {
             return Err(Error::Conflict(format!(
                 "Sandbox {} has terminated, so its tags cannot change.",

@@ -9,10 +9,10 @@ use sandlot_net::{Egress, Link, PortSpec};
 use sandlot_runtime::TerminalSize;
 
 use crate::process::Capture;
-use crate::record::{Labels, Parent, Resources, Tags};
+use crate::record::{Labels, Parent, Resources};
 use crate::secrets::{Source, Values};
 use crate::volumes::VolumeMount;
-use crate::{Error, Result, ids};
+use crate::{Error, Result, ids, tags};
 
 pub const DEFAULT_LIFETIME: Duration = Duration::from_secs(300);
 pub const LIFETIME_SECONDS: RangeInclusive<u64> = 10..=86_400;
@@ -20,7 +20,6 @@ pub const LIFETIME_SECONDS: RangeInclusive<u64> = 10..=86_400;
 pub const CORES: RangeInclusive<f64> = 0.01..=1024.0;
 /// The SDKs stop at 65,536 characters, of up to four bytes each.
 const MAX_ARGUMENT_BYTES: usize = 256 << 10;
-const MAX_TAG_BYTES: usize = 64 << 10;
 const MAX_ID_BYTES: usize = 256;
 
 #[derive(Default)]
@@ -120,7 +119,7 @@ impl SandboxSpec {
         {
             check_command(argv, &None)?;
         }
-        check_tags(&self.labels.tags)?;
+        tags::check(&self.labels.tags)?;
         Ok(PortSpec::check_all(&self.ports)?)
     }
 }
@@ -138,20 +137,6 @@ impl ExecSpec {
         }
         check_command(&self.argv, &self.workdir)
     }
-}
-
-pub(super) fn check_tags(tags: &Tags) -> Result<()> {
-    if tags
-        .iter()
-        .map(|(name, value)| name.len() + value.len())
-        .sum::<usize>()
-        > MAX_TAG_BYTES
-    {
-        return invalid(
-            "A sandbox's tags are limited to 64 KiB in all. Keep larger data in a file.",
-        );
-    }
-    Ok(())
 }
 
 fn check_command(argv: &[String], workdir: &Option<String>) -> Result<()> {

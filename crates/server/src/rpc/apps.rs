@@ -246,15 +246,6 @@ async fn get_tags(call: Call, request: AppGetTagsRequest) -> Answer<AppGetTagsRe
 }
 
 async fn set_tags(call: Call, request: AppSetTagsRequest) -> Answer<()> {
-    let set = |app: &mut Stored| {
-        app.body.tags = request.tags;
-        Ok(())
-    };
-    Ok(call
-        .core()
-        .apps
-        .catalog
-        .update(&request.app_id, set)
-        .await
-        .map(drop)?)
+    let apps = &call.core().apps;
+    Ok(apps.set_tags(&request.app_id, request.tags).await?)
 }

@@ -4,10 +4,11 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use prost_types::Timestamp;
-use sandlot_core::record::{Resources, Tags};
+use sandlot_core::record::Resources;
 use sandlot_core::sandbox::Terminal;
 use sandlot_core::secrets::Source;
 use sandlot_core::store::{Creation, Page};
+use sandlot_core::tags::Tags;
 use sandlot_core::volumes::VolumeMount;
 use sandlot_proto::client::{self, ObjectCreationType, secret_source};
 use sandlot_runtime::TerminalSize;

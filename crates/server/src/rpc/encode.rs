@@ -1,8 +1,9 @@
 //! From the core's values to the parts that many replies share.
 
 use prost_types::Timestamp;
-use sandlot_core::record::{Phase, Status, Tags};
+use sandlot_core::record::{Phase, Status};
 use sandlot_core::sandbox::{Ending, Reason, Sandbox};
+use sandlot_core::tags::Tags;
 use sandlot_proto::client::generic_result::GenericStatus;
 use sandlot_proto::client::sandbox_status::{State, TerminationReason};
 use sandlot_proto::client::{self, GenericResult};

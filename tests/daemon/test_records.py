@@ -46,9 +46,14 @@ def test_a_damaged_record_is_skipped_with_a_warning(host):
     with closing(sqlite3.connect(host.home / "state.db")) as db, db:
         db.execute("UPDATE records SET body = '{' WHERE id = ?", [damaged.object_id])
 
-    listing = host.serve().cli("ps", "--all")
-    assert whole.object_id in listing.out and damaged.object_id not in listing.out
-    assert f"damaged record of {damaged.object_id}" in listing.err
+    warning = f"damaged record of {damaged.object_id}"
+    alone = host.cli("ps", "--all")
+    assert warning in alone.err
+    successor = host.serve()
+    served = successor.cli("ps", "--all")
+    assert warning in successor.log()
+    for listing in (alone, served):
+        assert whole.object_id in listing.out and damaged.object_id not in listing.out
 
 
 def test_a_home_of_a_newer_format_is_refused_and_left_alone(host):

@@ -152,11 +152,20 @@ def fields_table(kind: str) -> str:
     return table(["Field", "Message"], rows)
 
 
+def strict_table() -> str:
+    rows = tomllib.loads((REPO / "crates/parity/differences.toml").read_text()).values()
+    return table(
+        ["Input", "With `--strict`", "Finding without it", "Evidence"],
+        ([row["input"], row["on_modal"], row["seen"], row["evidence"]] for row in rows),
+    )
+
+
 def main() -> None:
     suite = collect()
     if missing := list(gaps(suite)):
         sys.exit("\n".join(missing))
     tables = {"calls": calls_table(suite)} | {k: fields_table(k) for k in ("warned", "refused")}
+    tables["strict"] = strict_table()
     old = PAGE.read_text()
     new = re.sub(
         r"(<!-- generated: (\w+) -->\n).*?(<!-- end -->)",

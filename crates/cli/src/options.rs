@@ -79,6 +79,9 @@ pub struct DaemonOptions {
     /// Start with no apps, volumes, secrets, snapshots or records, and drop them at exit
     #[arg(long, env = "SANDLOT_FRESH", value_parser = BoolishValueParser::new())]
     fresh: bool,
+    /// Behave as Modal is reported to, even where that makes working code fail
+    #[arg(long, env = "SANDLOT_STRICT", value_parser = BoolishValueParser::new())]
+    strict: bool,
     /// Load fault rules from this TOML file
     #[arg(long, env = "SANDLOT_FAULTS", value_name = "FILE")]
     faults: Option<PathBuf>,
@@ -152,6 +155,7 @@ impl DaemonOptions {
     pub fn config(&self) -> anyhow::Result<Config> {
         Ok(Config {
             fresh: self.fresh,
+            strict: self.strict,
             faults: self.faults.clone(),
             allow_host: self.allow_host.iter().map(|port| port.get()).collect(),
             allow_net: self.allow_net.clone(),

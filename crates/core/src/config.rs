@@ -10,6 +10,8 @@ pub struct Config {
     pub home: PathBuf,
     /// Named objects and records start empty and are dropped at exit.
     pub fresh: bool,
+    /// Applies every difference that `sandlot_parity` lists.
+    pub strict: bool,
     /// Fault rules to load at the start.
     pub faults: Option<PathBuf>,
     pub pull: Pull,

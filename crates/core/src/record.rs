@@ -1,6 +1,9 @@
 //! What is known of a sandbox. This is a stored format: a new field needs a default.
 
+use std::collections::BTreeSet;
+
 pub use sandlot_net::Attempt;
+use sandlot_parity::Difference;
 use serde::{Deserialize, Serialize};
 
 use crate::clock::unix_time;
@@ -163,6 +166,8 @@ pub struct History {
     pub leaked: bool,
     /// A phrase for each fault that a rule injected.
     pub injected: Vec<String>,
+    /// What it did that Modal would have treated otherwise.
+    pub differences: BTreeSet<Difference>,
 }
 
 #[derive(Debug, Default, Clone, Copy, Serialize, Deserialize)]

@@ -15,6 +15,7 @@ pub enum FindingKind {
     Leaked,
     OpenNetwork,
     BlockedConnection,
+    DiffersOnModal,
     OverMemoryRequest,
     NeverWaited,
     UnreadOutput,
@@ -40,6 +41,7 @@ pub fn findings(record: &Record) -> Vec<Finding<'_>> {
         (FindingKind::Leaked, leaked(record)),
         (FindingKind::OpenNetwork, open_network(record)),
         (FindingKind::BlockedConnection, blocked(record)),
+        (FindingKind::DiffersOnModal, differs(record)),
         (FindingKind::OverMemoryRequest, over_request(record)),
         (FindingKind::NeverWaited, never_waited(record)),
         (FindingKind::UnreadOutput, unread(record)),
@@ -73,6 +75,12 @@ fn open_network(record: &Record) -> Option<String> {
 fn blocked(record: &Record) -> Option<String> {
     let denied = first_of(record.denials(), destination)?;
     Some(format!("It was denied a connection to {denied}."))
+}
+
+fn differs(record: &Record) -> Option<String> {
+    let differences = record.history.differences.iter();
+    let sentences: Vec<_> = differences.map(|it| it.on_modal()).collect();
+    (!sentences.is_empty()).then(|| sentences.join(" "))
 }
 
 fn over_request(record: &Record) -> Option<String> {

@@ -247,6 +247,12 @@ impl Sandbox {
         self.changed.notify_one();
     }
 
+    /// Adds a `differs_on_modal` finding.
+    pub fn note_difference(&self, difference: sandlot_parity::Difference) {
+        self.data.lock().history.differences.insert(difference);
+        self.changed.notify_one();
+    }
+
     /// Begins its ending, unless one has begun. Returns at once, with whether this one stands.
     pub fn end(&self, ending: Ending) -> bool {
         if self.state.borrow().ending.is_some() {

@@ -12,10 +12,10 @@ use tonic::transport::{Channel, Endpoint};
 use tonic::{Code, Request, Status, Streaming};
 use tonic_prost::ProstCodec;
 
-use crate::announcement::{self, Variables};
+use crate::discovery::{self, Variables};
 
 const CONNECT_TIME: Duration = Duration::from_secs(5);
-/// A record of a thousand long commands.
+/// Large enough for the record of a sandbox with a thousand long commands.
 const MAX_REPLY_BYTES: usize = 256 << 20;
 
 pub struct Control {
@@ -27,12 +27,12 @@ pub struct Control {
 impl Control {
     /// The daemon that the variables name, or else the home's `serve`.
     pub fn find(home: &Path) -> anyhow::Result<Self> {
-        Self::new(&exported(home).map_or_else(|| announcement::newest_serve(home), Ok)?)
+        Self::new(&exported(home).map_or_else(|| discovery::newest_serve(home), Ok)?)
     }
 
-    /// Both of those, as far as they exist. The first may have gone since.
+    /// The daemon that the variables name, which may have gone since, and the home's `serve`.
     pub fn candidates(home: &Path) -> impl Iterator<Item = Self> {
-        let found = [exported(home), announcement::newest_serve(home).ok()];
+        let found = [exported(home), discovery::newest_serve(home).ok()];
         let found = found.into_iter().flatten();
         found.filter_map(|variables| Self::new(&variables).ok())
     }
@@ -58,7 +58,7 @@ impl Control {
         R: Message + Default + 'static,
     {
         let reply = async { self.stream(method, request).await?.message().await };
-        let reply = reply.await.map_err(|status| self.explain(status))?;
+        let reply = reply.await.map_err(|status| self.error_for(status))?;
         reply.with_context(|| format!("the daemon at {} gave no answer", self.url))
     }
 
@@ -79,7 +79,7 @@ impl Control {
         Ok(replies.await?.into_inner())
     }
 
-    pub fn explain(&self, status: Status) -> anyhow::Error {
+    pub fn error_for(&self, status: Status) -> anyhow::Error {
         if is_absent(&status) {
             return anyhow!(
                 "the daemon at {} has gone, or has another token; \

@@ -43,11 +43,15 @@ pub fn report(error: &anyhow::Error) {
             message = format!("{message}: {cause}");
         }
     }
-    let _ = writeln!(io::stderr(), "sandlot: error: {}", inert(&message));
+    let _ = writeln!(
+        io::stderr(),
+        "sandlot: error: {}",
+        escape_controls(&message)
+    );
 }
 
 /// A message may quote a name that an archive or a sandbox chose, which no terminal must obey.
-fn inert(message: &str) -> String {
+fn escape_controls(message: &str) -> String {
     words::lines(message).join("\n")
 }
 
@@ -71,6 +75,6 @@ where
         })?;
         let mut message = String::new();
         context.format_fields(Writer::new(&mut message), event)?;
-        writeln!(line, "{}", inert(&message))
+        writeln!(line, "{}", escape_controls(&message))
     }
 }

@@ -1,9 +1,12 @@
 //! The `sandlot` command.
 
-mod announcement;
 mod control;
+mod dashboard;
+mod discovery;
 mod doctor;
+mod env;
 mod image;
+mod inject;
 mod inspect;
 mod logging;
 mod options;
@@ -11,8 +14,6 @@ mod report;
 mod run;
 mod serve;
 mod signals;
-mod steer;
-mod variables;
 
 use std::io;
 use std::process::ExitCode;
@@ -29,7 +30,7 @@ enum Command {
     /// Run a lasting daemon
     Serve(serve::Args),
     /// Print the variables that point a shell at the running `serve`
-    Env(variables::Args),
+    Env(env::Args),
     /// Try what this host can enforce, and name the fix for what it cannot
     Doctor(doctor::Args),
     /// Import, pull, list, carry and remove images
@@ -39,11 +40,11 @@ enum Command {
     /// Show what a sandbox has done so far, and why it ended
     Explain(inspect::Explain),
     /// Load, list or clear a running daemon's fault rules
-    Fault(steer::With<steer::Fault>),
+    Fault(inject::WithHome<inject::Fault>),
     /// End a sandbox for a reason of your choice
-    Kill(steer::Kill),
+    Kill(inject::Kill),
     /// Move a running daemon's clock
-    Clock(steer::With<steer::Clock>),
+    Clock(inject::WithHome<inject::Clock>),
     /// Print the dashboard's URL
     Dashboard(options::Home),
 }
@@ -53,15 +54,15 @@ impl Command {
         match self {
             Command::Run(args) => return run::run(args).await,
             Command::Serve(args) => serve::run(args).await?,
-            Command::Env(args) => variables::run(args)?,
+            Command::Env(args) => env::run(args)?,
             Command::Doctor(args) => return doctor::run(args).await,
             Command::Image(args) => image::run(args).await?,
             Command::Ps(args) => inspect::ps(args).await?,
             Command::Explain(args) => inspect::explain(args).await?,
-            Command::Fault(args) => steer::fault(args).await?,
-            Command::Kill(args) => steer::kill(args).await?,
-            Command::Clock(args) => steer::clock(args).await?,
-            Command::Dashboard(home) => steer::dashboard(home).await?,
+            Command::Fault(args) => inject::fault(args).await?,
+            Command::Kill(args) => inject::kill(args).await?,
+            Command::Clock(args) => inject::clock(args).await?,
+            Command::Dashboard(home) => dashboard::run(home).await?,
         }
         Ok(ExitCode::SUCCESS)
     }

@@ -2,6 +2,7 @@
 
 use std::num::{NonZeroU16, NonZeroU64, NonZeroUsize};
 use std::path::PathBuf;
+use std::time::Duration;
 
 use anyhow::Context;
 use bytesize::ByteSize;
@@ -180,6 +181,11 @@ pub fn without_empty_variables(command: clap::Command) -> clap::Command {
             _ => option,
         })
         .mut_subcommands(without_empty_variables)
+}
+
+pub fn duration(text: &str) -> Result<Duration, &'static str> {
+    humantime::parse_duration(&text.to_ascii_lowercase())
+        .map_err(|_| "write a duration with its unit, such as 90s or 1h")
 }
 
 fn port(text: &str) -> Result<NonZeroU16, &'static str> {

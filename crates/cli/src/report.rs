@@ -1,4 +1,4 @@
-//! What `sandlot run` has to say once its command has ended.
+//! The findings and the JSON report that `sandlot run` gives once its command has ended.
 
 use std::fs::File;
 use std::io::{self, BufWriter, Write};
@@ -76,7 +76,7 @@ fn write(path: &Path, fill: impl FnOnce(&mut dyn Write) -> io::Result<()>) -> an
     written.with_context(|| format!("cannot write the report to {}", path.display()))
 }
 
-/// A line for each kind, with its first case.
+/// Logs a line for each kind of finding, with its first case.
 fn summarise(findings: &[Finding]) {
     // The user was warned of each stand-in when it was first used.
     let is_news = |finding: &&Finding| finding.kind != FindingKind::StandInImage;

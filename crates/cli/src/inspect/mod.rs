@@ -19,8 +19,7 @@ use sandlot_core::store::Records;
 use sandlot_proto::control::{ListRecordsRequest, StoredRecord};
 
 use crate::control::{self, Control};
-use crate::options::Home;
-use crate::steer;
+use crate::options::{Home, duration};
 
 type Found = BoxStream<'static, anyhow::Result<Record>>;
 
@@ -32,7 +31,7 @@ pub struct Ps {
     #[arg(long, short)]
     all: bool,
     /// Show only those created within this time, such as 10m
-    #[arg(long, value_name = "DURATION", value_parser = steer::duration)]
+    #[arg(long, value_name = "DURATION", value_parser = duration)]
     since: Option<Duration>,
     /// Print a list of the objects that `explain --json` prints
     #[arg(long)]
@@ -146,10 +145,10 @@ async fn find(home: &Path, search: Search) -> anyhow::Result<Found> {
         let replies = match daemon.stream("ListRecords", request.clone()).await {
             Ok(replies) => replies,
             Err(status) if control::is_absent(&status) => continue,
-            Err(status) => return Err(daemon.explain(status)),
+            Err(status) => return Err(daemon.error_for(status)),
         };
         let records = replies.map(move |reply| {
-            let StoredRecord { json } = reply.map_err(|status| daemon.explain(status))?;
+            let StoredRecord { json } = reply.map_err(|status| daemon.error_for(status))?;
             Ok(serde_json::from_slice(&json)?)
         });
         return Ok(records.boxed());

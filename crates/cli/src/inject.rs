@@ -1,4 +1,4 @@
-//! The commands that act on a running daemon: `fault`, `kill`, `clock` and `dashboard`.
+//! The commands that make a running daemon fail on demand: `fault`, `kill` and `clock`.
 
 use std::io::{self, Write};
 use std::path::PathBuf;
@@ -11,11 +11,11 @@ use sandlot_core::sandbox::Reason;
 use sandlot_proto::control::*;
 
 use crate::control::Control;
-use crate::options::Home;
+use crate::options::{Home, duration};
 
 /// A command's own arguments, and the home in which to look for a daemon.
 #[derive(clap::Args)]
-pub struct With<C: clap::Subcommand> {
+pub struct WithHome<C: clap::Subcommand> {
     #[command(flatten)]
     home: Home,
     #[command(subcommand)]
@@ -35,7 +35,7 @@ pub enum Fault {
     Clear,
 }
 
-pub async fn fault(args: With<Fault>) -> anyhow::Result<()> {
+pub async fn fault(args: WithHome<Fault>) -> anyhow::Result<()> {
     let daemon = Control::find(&args.home.path()?)?;
     match args.command {
         Fault::Load { file } => {
@@ -94,21 +94,10 @@ pub enum Clock {
     },
 }
 
-pub async fn clock(args: With<Clock>) -> anyhow::Result<()> {
+pub async fn clock(args: WithHome<Clock>) -> anyhow::Result<()> {
     let Clock::Advance { duration } = args.command;
     let seconds = duration.as_secs_f64();
     let daemon = Control::find(&args.home.path()?)?;
     let request = AdvanceClockRequest { seconds };
     daemon.call("AdvanceClock", request).await
-}
-
-pub fn duration(text: &str) -> Result<Duration, &'static str> {
-    humantime::parse_duration(&text.to_ascii_lowercase())
-        .map_err(|_| "write a duration with its unit, such as 90s or 1h")
-}
-
-pub async fn dashboard(home: Home) -> anyhow::Result<()> {
-    let daemon = Control::find(&home.path()?)?;
-    let GetDashboardResponse { url } = daemon.call("GetDashboard", ()).await?;
-    Ok(writeln!(io::stdout(), "{url}")?)
 }

@@ -21,18 +21,18 @@ struct Contents {
     variables: Variables,
 }
 
-/// It stands until it is dropped.
-pub struct Announcement {
+/// The file that tells other commands of a running `serve`. Dropping it removes the file.
+pub struct ServeFile {
     path: PathBuf,
     _lock: File,
 }
 
-impl Announcement {
+impl ServeFile {
     pub fn publish(home: &Path, variables: &Variables) -> anyhow::Result<Self> {
         let folder = home.join("serve");
         let write = || -> io::Result<Self> {
             fs::create_dir_all(&folder)?;
-            for (path, file) in announcements(home) {
+            for (path, file) in serve_files(home) {
                 if !is_live(&file) {
                     let _ = fs::remove_file(path);
                 }
@@ -53,7 +53,7 @@ impl Announcement {
     }
 }
 
-impl Drop for Announcement {
+impl Drop for ServeFile {
     fn drop(&mut self) {
         let _ = fs::remove_file(&self.path);
     }
@@ -61,7 +61,7 @@ impl Drop for Announcement {
 
 /// The variables of the home's `serve`, or of the newest one if several are running.
 pub fn newest_serve(home: &Path) -> anyhow::Result<Variables> {
-    let (path, file) = announcements(home)
+    let (path, file) = serve_files(home)
         .filter(|(_, file)| is_live(file))
         .max_by_key(|(_, file)| file.metadata().and_then(|about| about.modified()).ok())
         .with_context(|| {
@@ -80,7 +80,7 @@ pub fn newest_serve(home: &Path) -> anyhow::Result<Variables> {
     Ok(contents.variables)
 }
 
-fn announcements(home: &Path) -> impl Iterator<Item = (PathBuf, File)> {
+fn serve_files(home: &Path) -> impl Iterator<Item = (PathBuf, File)> {
     let entries = fs::read_dir(home.join("serve"))
         .into_iter()
         .flatten()

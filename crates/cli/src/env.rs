@@ -2,7 +2,7 @@
 
 use std::io::{self, Write};
 
-use crate::announcement;
+use crate::discovery;
 use crate::options::Home;
 
 #[derive(clap::Args)]
@@ -15,7 +15,7 @@ pub struct Args {
 }
 
 pub fn run(args: Args) -> anyhow::Result<()> {
-    let variables = announcement::newest_serve(&args.home.path()?)?;
+    let variables = discovery::newest_serve(&args.home.path()?)?;
     let mut out = io::stdout().lock();
     if args.json {
         writeln!(out, "{}", serde_json::to_string_pretty(&variables)?)?;

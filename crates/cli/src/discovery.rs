@@ -2,11 +2,12 @@
 //! holds a lock on it, so a file that a crash left behind is never mistaken for a live daemon.
 
 use std::collections::BTreeMap;
-use std::fs::{self, File, TryLockError};
+use std::fs::{self, File};
 use std::io::{self, BufReader, Write};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, ensure};
+use sandlot_home::{is_held, private_folder};
 use serde::{Deserialize, Serialize};
 use tempfile::NamedTempFile;
 
@@ -31,9 +32,9 @@ impl ServeFile {
     pub fn publish(home: &Path, variables: &Variables) -> anyhow::Result<Self> {
         let folder = home.join("serve");
         let write = || -> io::Result<Self> {
-            fs::create_dir_all(&folder)?;
-            for (path, file) in serve_files(home) {
-                if !is_live(&file) {
+            private_folder(&folder)?;
+            for path in serve_files(home) {
+                if !is_held(&path) {
                     let _ = fs::remove_file(path);
                 }
             }
@@ -62,7 +63,8 @@ impl Drop for ServeFile {
 /// The variables of the home's `serve`, or of the newest one if several are running.
 pub fn newest_serve(home: &Path) -> anyhow::Result<Variables> {
     let (path, file) = serve_files(home)
-        .filter(|(_, file)| is_live(file))
+        .filter(|path| is_held(path))
+        .filter_map(|path| File::open(&path).ok().map(|file| (path, file)))
         .max_by_key(|(_, file)| file.metadata().and_then(|about| about.modified()).ok())
         .with_context(|| {
             format!(
@@ -80,20 +82,12 @@ pub fn newest_serve(home: &Path) -> anyhow::Result<Variables> {
     Ok(contents.variables)
 }
 
-fn serve_files(home: &Path) -> impl Iterator<Item = (PathBuf, File)> {
-    let entries = fs::read_dir(home.join("serve"))
-        .into_iter()
-        .flatten()
-        .flatten();
-    entries
-        .map(|entry| entry.path())
-        .filter(|path| {
-            path.extension()
-                .is_some_and(|extension| extension == "json")
-        })
-        .filter_map(|path| File::open(&path).ok().map(|file| (path, file)))
-}
-
-fn is_live(file: &File) -> bool {
-    matches!(file.try_lock_shared(), Err(TryLockError::WouldBlock))
+fn serve_files(home: &Path) -> impl Iterator<Item = PathBuf> {
+    let entries = fs::read_dir(home.join("serve")).into_iter().flatten();
+    let has_our_name = |entry: &fs::DirEntry| {
+        let name = entry.file_name();
+        let stem = name.to_str().and_then(|name| name.strip_suffix(".json"));
+        stem.is_some_and(|stem| stem.len() == 16 && u64::from_str_radix(stem, 16).is_ok())
+    };
+    (entries.flatten().filter(has_our_name)).map(|entry| entry.path())
 }

@@ -19,7 +19,14 @@ pub struct Home {
 }
 
 impl Home {
+    /// Every command finds its home here, so every command refuses a folder that is not one.
     pub fn path(&self) -> anyhow::Result<PathBuf> {
+        let path = self.locate()?;
+        sandlot_home::check(&path)?;
+        Ok(path)
+    }
+
+    fn locate(&self) -> anyhow::Result<PathBuf> {
         if let Some(home) = &self.home {
             return std::path::absolute(home)
                 .with_context(|| format!("locating the home {}", home.display()));

@@ -13,7 +13,7 @@ use crate::clock::unix_time;
 use crate::sandbox::{Ending, Reason};
 use crate::store::{Catalog, Creation, Kind, Object, Store};
 use crate::tags::{self, Tags};
-use crate::{Core, Error, Result, home};
+use crate::{Core, Error, Result};
 
 /// Clients send a heartbeat every 15 s. This runs on real time, as they do.
 const SILENCE_LIMIT: Duration = Duration::from_secs(50);
@@ -276,7 +276,7 @@ impl Core {
             {
                 self.apps.catalog.delete(&app.id).await?;
             } else if matches!(app.body.state, AppState::Ephemeral | AppState::Detached)
-                && !home::is_alive(&self.config.home, &app.body.daemon)
+                && !sandlot_home::is_alive(&self.config.home, &app.body.daemon)
             {
                 self.apps.mark_stopped(&app.id).await?;
             }

@@ -4,6 +4,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
+use sandlot_home::DaemonDir;
 use sandlot_image::{Images, ImagesConfig};
 use sandlot_net::{Network, NetworkConfig};
 use sandlot_runtime::{Runtime, RuntimeConfig};
@@ -14,7 +15,6 @@ use crate::apps::Apps;
 use crate::clock::Clock;
 use crate::faults::{self, Faults};
 use crate::functions::Functions;
-use crate::home::DaemonDir;
 use crate::logs::Logs;
 use crate::process::SpoolSpace;
 use crate::sandboxes::Sandboxes;

@@ -51,6 +51,15 @@ impl From<sandlot_image::Error> for Error {
     }
 }
 
+impl From<sandlot_home::Error> for Error {
+    fn from(error: sandlot_home::Error) -> Self {
+        match error {
+            sandlot_home::Error::NewerFormat { .. } => Self::Unsupported(error.to_string()),
+            _ => Self::Failed(error.to_string()),
+        }
+    }
+}
+
 impl From<sandlot_runtime::Error> for Error {
     fn from(error: sandlot_runtime::Error) -> Self {
         Self::Failed(error.to_string())

@@ -9,7 +9,6 @@ mod daemon;
 mod error;
 pub mod faults;
 pub mod functions;
-mod home;
 pub mod ids;
 pub mod logs;
 mod mask;

@@ -8,7 +8,7 @@ use rusqlite::{Connection, Params, params, params_from_iter};
 use super::Store;
 use crate::clock::unix_time;
 use crate::record::Record;
-use crate::{Error, Result, home};
+use crate::{Error, Result};
 
 /// Records are kept for this long, and at most this many.
 const KEPT_SECONDS: f64 = 30.0 * 86_400.0;
@@ -97,7 +97,7 @@ impl Records {
                     .prepare("SELECT DISTINCT daemon FROM records INDEXED BY records_running WHERE NOT ended")?
                     .query_map([], |row| row.get(0))?
                     .collect::<Result<_, _>>()?;
-                for daemon in daemons.iter().filter(|daemon| !home::is_alive(&home, daemon)) {
+                for daemon in daemons.iter().filter(|daemon| !sandlot_home::is_alive(&home, daemon)) {
                     for mut record in select(db, "daemon = ?1 AND NOT ended", [daemon])? {
                         record.orphan();
                         save(db, &record)?;

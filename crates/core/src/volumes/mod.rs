@@ -17,6 +17,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use parking_lot::Mutex;
+use sandlot_home::DaemonDir;
 use sandlot_image::Images;
 use sandlot_runtime::Runtime;
 use sandlot_tree::volume::{Job, Tree};
@@ -31,7 +32,6 @@ pub use reads::{Block, Download};
 pub use sandlot_tree::volume::{EntryKind, Listed};
 pub use uploads::{Content, NewFile};
 
-use crate::home::DaemonDir;
 use crate::store::{Catalog, Creation, Kind, Object, Page, Store};
 use crate::{Config, Error, Result, ids};
 use folder::Folder;

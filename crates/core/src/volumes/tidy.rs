@@ -4,7 +4,7 @@ use std::path::Path;
 use std::time::{Duration, Instant};
 
 use super::{Volume, Volumes};
-use crate::{Error, Result, home};
+use crate::{Error, Result};
 
 /// The SDKs send a heartbeat every five minutes.
 const EPHEMERAL_SILENCE: Duration = Duration::from_secs(15 * 60);
@@ -14,7 +14,7 @@ impl Volume {
     fn is_abandoned(&self, silence: Option<Duration>, home: &Path) -> bool {
         match (silence, &self.daemon) {
             (Some(silence), _) => silence > EPHEMERAL_SILENCE,
-            (None, Some(daemon)) => !home::is_alive(home, daemon),
+            (None, Some(daemon)) => !sandlot_home::is_alive(home, daemon),
             (None, None) => false,
         }
     }
@@ -106,8 +106,8 @@ impl Volumes {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::home::DaemonDir;
     use crate::volumes::Version;
+    use sandlot_home::DaemonDir;
 
     #[test]
     fn an_ephemeral_volume_is_abandoned_after_a_silence_or_with_its_daemon() {

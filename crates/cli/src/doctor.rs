@@ -1,12 +1,11 @@
 //! `sandlot doctor`: tries each feature on this host, and says how to get those that are missing.
 
-use std::fs::DirBuilder;
 use std::io::{self, Write};
-use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use anyhow::Context;
+use sandlot_home::DaemonDir;
 use sandlot_net::{Egress, Network, NetworkConfig};
 use sandlot_runtime::{Error, Identity, Limit, Runtime, RuntimeConfig};
 use serde::Serialize;
@@ -81,23 +80,21 @@ impl Check {
 pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
     let home = &args.home.path()?;
     // In the home, because its filesystem is one of the things to try.
-    let scratch = (DirBuilder::new().recursive(true).mode(0o700).create(home))
-        .and_then(|()| tempfile::Builder::new().prefix("doctor-").tempdir_in(home))
-        .with_context(|| format!("cannot use {}; choose another --home", home.display()))?;
-    let name = scratch.path().file_name().unwrap_or_default();
+    let scratch = DaemonDir::create(home)?;
     let config = RuntimeConfig {
-        name: name.display().to_string(),
-        scratch: scratch.path().join("runtime"),
+        name: scratch.id.clone(),
+        scratch: scratch.runtime_scratch(),
         cgroup_parent: args.cgroup_parent,
     };
     let (checks, cgroups) = match Runtime::start(config).await {
         Ok(runtime) => {
-            let checks = examine(&runtime, scratch.path()).await;
+            let checks = examine(&runtime, &scratch.path).await;
             runtime.shutdown().await;
             (checks, Some(runtime.describe_cgroups()))
         }
         Err(error) => (vec![Check::new("namespaces", Err::<&str, _>(error))], None),
     };
+    scratch.remove().context("removing the scratch folder")?;
 
     let ok = checks.iter().all(|check| check.status != "failed");
     let mut out = io::stdout().lock();

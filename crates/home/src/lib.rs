@@ -1,12 +1,13 @@
 //! The home is the folder that holds all state, and several daemons may use it at once.
 //!
 //! This crate has what every store in it needs: proof that a folder is a home, the folders of
-//! running daemons, locks that end with their holder, SQLite, and writes that survive a power cut.
-//! Every call blocks.
+//! running daemons, locks that end with their holder, heartbeats of ephemeral objects, SQLite, and
+//! writes that survive a power cut. Every call that takes a path blocks.
 
 mod daemon_dir;
 pub mod database;
 mod durability;
+mod heartbeats;
 mod lease;
 mod marker;
 mod permissions;
@@ -16,6 +17,7 @@ use std::path::PathBuf;
 
 pub use daemon_dir::{DaemonDir, is_alive, live_daemons};
 pub use durability::Durability;
+pub use heartbeats::Heartbeats;
 pub use lease::{Lease, is_held};
 pub use marker::{check, create};
 pub use permissions::{private_folder, stop_inheritance};

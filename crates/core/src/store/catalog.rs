@@ -3,6 +3,7 @@
 use std::marker::PhantomData;
 
 use rusqlite::{Connection, Params, TransactionBehavior, params};
+use sandlot_home::database;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
@@ -122,8 +123,14 @@ impl<T: Kind> Catalog<T> {
     }
 
     /// Adds the object, or replaces the one with its id.
+    ///
+    /// One without a name is not synced. It reaches the disk with the next write that is, such as
+    /// the deployment that refers to it.
     pub async fn put(&self, object: Object<T>) -> Result<Object<T>> {
-        self.write(move |db| save(db, object)).await
+        match object.name {
+            Some(_) => self.write(move |db| save(db, object)).await,
+            None => self.0.call(move |db| save(db, object)).await,
+        }
     }
 
     /// Reads, changes and writes in one transaction. The name may change too.
@@ -169,18 +176,18 @@ impl<T: Kind> Catalog<T> {
             .await
     }
 
+    /// One transaction, which survives a power cut once this has returned.
     async fn write<R: Send + 'static>(
         &self,
         work: impl FnOnce(&Connection) -> Result<R> + Send + 'static,
     ) -> Result<R> {
-        self.0
-            .call(|db| {
-                let transaction = db.transaction_with_behavior(TransactionBehavior::Immediate)?;
-                let result = work(&transaction)?;
-                transaction.commit()?;
-                Ok(result)
-            })
-            .await
+        let commit = |db: &mut Connection| {
+            let transaction = db.transaction_with_behavior(TransactionBehavior::Immediate)?;
+            let result = work(&transaction)?;
+            transaction.commit()?;
+            Ok(result)
+        };
+        self.0.call(|db| database::synced(db, commit)).await
     }
 }
 

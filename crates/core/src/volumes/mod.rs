@@ -10,14 +10,13 @@ mod reads;
 mod tidy;
 mod uploads;
 
-use std::collections::{HashMap, HashSet};
+use std::collections::HashSet;
 use std::os::fd::OwnedFd;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::time::Instant;
 
 use parking_lot::Mutex;
-use sandlot_home::DaemonDir;
+use sandlot_home::{DaemonDir, Heartbeats};
 use sandlot_image::Images;
 use sandlot_runtime::Runtime;
 use sandlot_tree::volume::{Job, Tree};
@@ -68,8 +67,7 @@ struct Shared {
     root: PathBuf,
     scratch: PathBuf,
     fresh: bool,
-    /// When each of this daemon's ephemeral volumes was last known to be in use.
-    heartbeats: Mutex<HashMap<String, Instant>>,
+    heartbeats: Heartbeats,
     pins: reads::Pins,
     /// The volumes in which this daemon may have been the last to hold an old generation.
     used: Mutex<HashSet<String>>,
@@ -101,7 +99,7 @@ impl Volumes {
             },
             scratch,
             fresh: config.fresh,
-            heartbeats: Mutex::default(),
+            heartbeats: Heartbeats::new(tidy::EPHEMERAL_SILENCE),
             pins: reads::Pins::default(),
             used: Mutex::default(),
             tasks: TaskTracker::new(),
@@ -130,18 +128,13 @@ impl Volumes {
     pub async fn ephemeral(&self, environment: &str, version: Version) -> Result<Object<Volume>> {
         let daemon = Some(self.0.daemon.clone());
         let volume = Object::new(environment, None, Volume { version, daemon });
-        self.0
-            .heartbeats
-            .lock()
-            .insert(volume.id.clone(), Instant::now());
+        self.0.heartbeats.track(&volume.id);
         self.0.catalog.put(volume).await
     }
 
     /// Keeps an ephemeral volume.
     pub fn heartbeat(&self, id: &str) {
-        if let Some(last) = self.0.heartbeats.lock().get_mut(id) {
-            *last = Instant::now();
-        }
+        self.0.heartbeats.beat(id);
     }
 
     pub async fn get(&self, id: &str) -> Result<Object<Volume>> {
@@ -167,7 +160,7 @@ impl Volumes {
     /// Containers that have it mounted keep their view, and their writes go nowhere.
     pub async fn delete(&self, id: &str) -> Result<()> {
         let volume = self.0.catalog.delete(id).await?;
-        self.0.heartbeats.lock().remove(id);
+        self.0.heartbeats.forget(id);
         self.sweep_later(volume.id);
         Ok(())
     }

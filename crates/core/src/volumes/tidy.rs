@@ -1,24 +1,12 @@
 //! Frees what nothing needs any more: old generations, deleted volumes and ephemeral ones.
 
-use std::path::Path;
 use std::time::{Duration, Instant};
 
-use super::{Volume, Volumes};
+use super::Volumes;
 use crate::{Error, Result};
 
 /// The SDKs send a heartbeat every five minutes.
-const EPHEMERAL_SILENCE: Duration = Duration::from_secs(15 * 60);
-
-impl Volume {
-    /// `silence` is known only of this daemon's own ephemeral volumes.
-    fn is_abandoned(&self, silence: Option<Duration>, home: &Path) -> bool {
-        match (silence, &self.daemon) {
-            (Some(silence), _) => silence > EPHEMERAL_SILENCE,
-            (None, Some(daemon)) => !sandlot_home::is_alive(home, daemon),
-            (None, None) => false,
-        }
-    }
-}
+pub(super) const EPHEMERAL_SILENCE: Duration = Duration::from_secs(15 * 60);
 
 impl Volumes {
     pub(super) fn sweep_later(&self, id: String) {
@@ -59,13 +47,9 @@ impl Volumes {
         self.0.pins.expire(Instant::now());
         self.0.used.lock().retain(|id| self.folder(id).exists());
         for volume in self.0.catalog.all().await? {
-            let silence = self
-                .0
-                .heartbeats
-                .lock()
-                .get(&volume.id)
-                .map(Instant::elapsed);
-            if volume.body.is_abandoned(silence, &self.0.home) {
+            let (heartbeats, home) = (&self.0.heartbeats, &self.0.home);
+            let daemon = volume.body.daemon;
+            if daemon.is_some_and(|daemon| heartbeats.is_abandoned(&volume.id, &daemon, home)) {
                 // Another daemon may have been quicker.
                 _ = self.delete(&volume.id).await;
             }
@@ -90,8 +74,7 @@ impl Volumes {
     pub(crate) async fn shutdown(&self) {
         if !self.0.fresh {
             self.0.pins.clear();
-            let ephemeral: Vec<_> = self.0.heartbeats.lock().keys().cloned().collect();
-            for id in ephemeral {
+            for id in self.0.heartbeats.take_all() {
                 // One that is left goes when the next daemon finds this one dead.
                 _ = self.delete(&id).await;
             }
@@ -100,30 +83,5 @@ impl Volumes {
         }
         self.0.tasks.close();
         self.0.tasks.wait().await;
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-    use crate::volumes::Version;
-    use sandlot_home::DaemonDir;
-
-    #[test]
-    fn an_ephemeral_volume_is_abandoned_after_a_silence_or_with_its_daemon() {
-        let home = tempfile::tempdir().unwrap();
-        let living = DaemonDir::create(home.path()).unwrap();
-        let is_abandoned = |daemon: Option<&str>, seconds: Option<u64>| {
-            let volume = Volume {
-                version: Version::V1,
-                daemon: daemon.map(str::to_owned),
-            };
-            volume.is_abandoned(seconds.map(Duration::from_secs), home.path())
-        };
-        assert!(!is_abandoned(Some(&living.id), Some(900)));
-        assert!(is_abandoned(Some(&living.id), Some(901)));
-        assert!(!is_abandoned(Some(&living.id), None));
-        assert!(is_abandoned(Some("dead"), None));
-        assert!(!is_abandoned(None, None));
     }
 }

@@ -17,8 +17,8 @@ use sandlot_image::ContentHash;
 use tokio_util::io::ReaderStream;
 
 use crate::Server;
-use crate::failure::{Answer, Failure};
 use crate::grpc::Call;
+use crate::http_error::{HttpError, HttpResult};
 use crate::tokens::same;
 
 const CHUNK_BYTES: usize = 256 << 10;
@@ -52,12 +52,12 @@ async fn transfer(
     method: Method,
     Path((hash, signature)): Path<(String, String)>,
     body: Body,
-) -> Answer<Response> {
+) -> HttpResult<Response> {
     let signed = ContentHash::from_hex(&hash)
         .ok()
         .filter(|hash| same(&signature, &sign(&server, &method, hash)));
     let hash =
-        signed.ok_or_else(|| Failure::unauthenticated("This daemon did not issue this URL."))?;
+        signed.ok_or_else(|| HttpError::unauthenticated("This daemon did not issue this URL."))?;
     match method {
         Method::PUT => upload(&server, &hash, body).await,
         _ => download(&server, &hash).await,
@@ -65,7 +65,7 @@ async fn transfer(
 }
 
 /// The SDKs want status 200 and the content's MD5 as the ETag, as S3 gives them.
-async fn upload(server: &Server, hash: &ContentHash, body: Body) -> Answer<Response> {
+async fn upload(server: &Server, hash: &ContentHash, body: Body) -> HttpResult<Response> {
     let uploaded = server
         .core
         .images
@@ -74,7 +74,7 @@ async fn upload(server: &Server, hash: &ContentHash, body: Body) -> Answer<Respo
     Ok([(ETAG, format!("\"{}\"", uploaded.md5_hex))].into_response())
 }
 
-async fn download(server: &Server, hash: &ContentHash) -> Answer<Response> {
+async fn download(server: &Server, hash: &ContentHash) -> HttpResult<Response> {
     let file = server.core.images.open_file(hash).await?;
     let length = file
         .metadata()

@@ -10,36 +10,36 @@ use sandlot_proto::control::*;
 
 use crate::dashboard;
 use crate::grpc::Service::Control;
-use crate::grpc::{Answer, Call, Refusal, Rpcs};
+use crate::grpc::{Call, RpcError, RpcResult, Rpcs};
 
 const LONGEST_MOVE: Duration = Duration::from_hours(24 * 3653);
 
 pub(crate) fn register(rpcs: &mut Rpcs) {
     // A move that stopped halfway would leave timers asleep past their deadlines.
-    rpcs.once(Control, &["AdvanceClock"], advance_clock);
+    rpcs.idempotent(Control, &["AdvanceClock"], advance_clock);
     rpcs.unary(Control, &["LoadFaults"], load_faults);
     rpcs.unary(Control, &["ListFaults"], list_faults);
     rpcs.unary(Control, &["ClearFaults"], clear_faults);
     rpcs.unary(Control, &["Kill"], kill);
-    rpcs.streaming(Control, &["ListRecords"], list_records);
+    rpcs.server_streaming(Control, &["ListRecords"], list_records);
     rpcs.unary(Control, &["GetDashboard"], get_dashboard);
 }
 
-async fn advance_clock(call: Call, request: AdvanceClockRequest) -> Answer<()> {
+async fn advance_clock(call: Call, request: AdvanceClockRequest) -> RpcResult<()> {
     let step = Duration::try_from_secs_f64(request.seconds).ok();
     let step = step.filter(|step| *step <= LONGEST_MOVE).ok_or_else(|| {
-        Refusal::invalid("The clock moves only forward, and by at most 10 years at a time.")
+        RpcError::invalid("The clock moves only forward, and by at most 10 years at a time.")
     })?;
     call.core().clock.advance(step).await;
     Ok(())
 }
 
-async fn load_faults(call: Call, request: LoadFaultsRequest) -> Answer<LoadFaultsResponse> {
+async fn load_faults(call: Call, request: LoadFaultsRequest) -> RpcResult<LoadFaultsResponse> {
     let rules = call.core().faults.load(&request.toml)? as u64;
     Ok(LoadFaultsResponse { rules })
 }
 
-async fn list_faults(call: Call, (): ()) -> Answer<ListFaultsResponse> {
+async fn list_faults(call: Call, (): ()) -> RpcResult<ListFaultsResponse> {
     let listed = call.core().faults.list().into_iter();
     let rules = listed.map(|listed| list_faults_response::Rule {
         toml: listed.rule,
@@ -50,21 +50,21 @@ async fn list_faults(call: Call, (): ()) -> Answer<ListFaultsResponse> {
     })
 }
 
-async fn clear_faults(call: Call, (): ()) -> Answer<()> {
+async fn clear_faults(call: Call, (): ()) -> RpcResult<()> {
     call.core().faults.clear();
     Ok(())
 }
 
-async fn kill(call: Call, request: KillRequest) -> Answer<()> {
+async fn kill(call: Call, request: KillRequest) -> RpcResult<()> {
     let reason = request.reason.parse::<Reason>();
-    let reason = reason.map_err(|error| Refusal::invalid(error.to_string()))?;
+    let reason = reason.map_err(|error| RpcError::invalid(error.to_string()))?;
     let mut named = call.core().sandboxes.running();
     named.retain(|sandbox| sandbox.labels().name.as_ref() == Some(&request.sandbox));
     let sandbox = match &named[..] {
         [] => call.sandbox(&request.sandbox).await?,
         [only] => only.clone(),
         _ => {
-            return Err(Refusal::invalid(
+            return Err(RpcError::invalid(
                 "Sandboxes of several apps have that name. Give the id, which `sandlot ps` shows.",
             ));
         }
@@ -75,7 +75,7 @@ async fn kill(call: Call, request: KillRequest) -> Answer<()> {
 async fn list_records(
     call: Call,
     request: ListRecordsRequest,
-) -> Answer<impl Stream<Item = Answer<StoredRecord>>> {
+) -> RpcResult<impl Stream<Item = RpcResult<StoredRecord>>> {
     let search = Search {
         sandbox: request.sandbox,
         running_only: request.running_only,
@@ -87,7 +87,7 @@ async fn list_records(
     Ok(records.err_into())
 }
 
-async fn get_dashboard(call: Call, (): ()) -> Answer<GetDashboardResponse> {
+async fn get_dashboard(call: Call, (): ()) -> RpcResult<GetDashboardResponse> {
     Ok(GetDashboardResponse {
         url: dashboard::url(&call, ""),
     })

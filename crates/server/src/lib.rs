@@ -4,14 +4,14 @@ mod blobs;
 mod control;
 mod daemon;
 mod dashboard;
-mod failure;
 mod gateway;
 mod grpc;
+mod http_error;
+mod routes;
 mod rpc;
 mod tokens;
 mod transport;
 mod volume_blocks;
-mod web;
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -37,13 +37,13 @@ struct Server {
 /// For clients that have no channel for warnings.
 fn warn_once(text: &str) {
     static LOGGED: Mutex<BTreeSet<String>> = Mutex::new(BTreeSet::new());
-    if is_news(&mut LOGGED.lock(), text) {
+    if is_first_time(&mut LOGGED.lock(), text) {
         // It may hold a name that a function's container chose.
         tracing::warn!("{}", text.replace(char::is_control, " "));
     }
 }
 
-fn is_news(logged: &mut BTreeSet<String>, text: &str) -> bool {
+fn is_first_time(logged: &mut BTreeSet<String>, text: &str) -> bool {
     logged.len() < MAX_LOGGED_WARNINGS && logged.insert(text.to_owned())
 }
 
@@ -55,7 +55,7 @@ mod tests {
     fn a_thousand_warnings_are_logged_once_each() {
         let mut logged = BTreeSet::new();
         let twice = (0..2000).flat_map(|number| [number, number]);
-        let news = twice.filter(|number| is_news(&mut logged, &number.to_string()));
+        let news = twice.filter(|number| is_first_time(&mut logged, &number.to_string()));
         assert!(news.eq(0..1000));
     }
 }

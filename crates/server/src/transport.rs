@@ -20,7 +20,7 @@ use tower::ServiceExt;
 
 use crate::grpc::{self, Caller};
 use crate::tokens::header;
-use crate::{Server, web};
+use crate::{Server, routes};
 
 const TLS_HANDSHAKE: u8 = 0x16;
 const GREETING_TIME: Duration = Duration::from_secs(60);
@@ -36,7 +36,7 @@ const CONNECTION_WINDOW: u32 = 256 << 20;
 /// The SDK uploads a volume's blocks on 128 connections at once, and each fills its buffer.
 const HTTP1_BUFFER: usize = 64 << 10;
 
-type Failure = Box<dyn Error + Send + Sync>;
+type BoxError = Box<dyn Error + Send + Sync>;
 
 /// Serves everyone who connects as `caller`, until `closed`.
 pub(crate) async fn serve(
@@ -45,8 +45,8 @@ pub(crate) async fn serve(
     caller: Caller,
     closed: CancellationToken,
 ) {
-    let routes = web::routes(server.clone(), &caller);
-    let places = Arc::new(Semaphore::new(match caller {
+    let routes = routes::all(server.clone(), &caller);
+    let permits = Arc::new(Semaphore::new(match caller {
         Caller::Owner => Semaphore::MAX_PERMITS,
         Caller::Container(_) => MAX_CONTAINER_CONNECTIONS,
     }));
@@ -55,7 +55,7 @@ pub(crate) async fn serve(
             tokio::time::sleep(ACCEPT_BACKOFF).await;
             continue;
         };
-        let Ok(place) = places.clone().try_acquire_owned() else {
+        let Ok(permit) = permits.clone().try_acquire_owned() else {
             continue;
         };
         let connection = connection(socket, server.clone(), caller.clone(), routes.clone());
@@ -64,7 +64,7 @@ pub(crate) async fn serve(
             if let Some(Err(error)) = closed.run_until_cancelled(connection).await {
                 tracing::debug!("a connection ended: {error}");
             }
-            drop(place);
+            drop(permit);
         });
     }
 }
@@ -74,7 +74,7 @@ async fn connection(
     server: Arc<Server>,
     caller: Caller,
     routes: axum::Router,
-) -> Result<(), Failure> {
+) -> Result<(), BoxError> {
     socket.set_nodelay(true)?;
     let (address, mut first) = (socket.local_addr()?, [0]);
     timeout(GREETING_TIME, socket.peek(&mut first)).await??;
@@ -94,7 +94,7 @@ async fn connection(
                 .is_some_and(|kind| kind.starts_with("application/grpc"))
             {
                 Ok::<_, Infallible>(
-                    grpc::answer(server, caller, address, request)
+                    grpc::handle(server, caller, address, request)
                         .await
                         .map(Body::new),
                 )
@@ -121,7 +121,7 @@ async fn connection(
 }
 
 /// Older SDKs insist on TLS for the router, and take any certificate from a local one.
-static TLS: LazyLock<Result<TlsAcceptor, Failure>> = LazyLock::new(|| {
+static TLS: LazyLock<Result<TlsAcceptor, BoxError>> = LazyLock::new(|| {
     let made =
         rcgen::generate_simple_self_signed(["localhost".to_owned(), "127.0.0.1".to_owned()])?;
     let key = rustls::pki_types::PrivatePkcs8KeyDer::from(made.signing_key.serialize_der());

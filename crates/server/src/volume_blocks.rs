@@ -12,8 +12,8 @@ use http::header::{CONTENT_LENGTH, CONTENT_TYPE};
 use sandlot_core::volumes::Block;
 
 use crate::Server;
-use crate::failure::{Answer, Failure};
 use crate::grpc::Call;
+use crate::http_error::{HttpError, HttpResult};
 use crate::tokens::same;
 
 pub(crate) fn routes() -> Router<Arc<Server>> {
@@ -38,10 +38,10 @@ fn verified(server: &Server, block: &str, signature: &str) -> Option<Block> {
 async fn download(
     State(server): State<Arc<Server>>,
     Path((block, signature)): Path<(String, String)>,
-) -> Answer<Response> {
+) -> HttpResult<Response> {
     let block = verified(&server, &block, &signature);
     let block =
-        block.ok_or_else(|| Failure::unauthenticated("This daemon did not issue this URL."))?;
+        block.ok_or_else(|| HttpError::unauthenticated("This daemon did not issue this URL."))?;
     // The SDK pads a short block with zeros, so the length must show that one was cut off.
     let length = [(CONTENT_LENGTH, block.length)];
     let kind = [(CONTENT_TYPE, "application/octet-stream")];

@@ -6,7 +6,7 @@ use http::StatusCode;
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
 
-use crate::failure::{Answer, Failure};
+use crate::http_error::{HttpError, HttpResult};
 
 const MAX_BYTES: usize = 8 << 20;
 /// Most clients read no answer before they have sent all, so a body is discarded up to here.
@@ -20,23 +20,23 @@ pub(super) struct Body {
 
 /// The content type is not checked, because `curl -d` names a form.
 impl<S: Sync> FromRequest<S> for Body {
-    type Rejection = Failure;
+    type Rejection = HttpError;
 
-    async fn from_request(request: Request, _: &S) -> Answer<Self> {
+    async fn from_request(request: Request, _: &S) -> HttpResult<Self> {
         let mut chunks = request.into_body().into_data_stream();
         let (mut bytes, mut length) = (Vec::new(), 0);
         while length <= DISCARDED_BYTES
             && let Some(chunk) = chunks.next().await
         {
             let chunk = chunk
-                .map_err(|error| Failure::invalid(format!("The body was cut off: {error}.")))?;
+                .map_err(|error| HttpError::invalid(format!("The body was cut off: {error}.")))?;
             length += chunk.len();
             if length <= MAX_BYTES {
                 bytes.extend_from_slice(&chunk);
             }
         }
         if length > MAX_BYTES {
-            return Err(Failure::new(
+            return Err(HttpError::new(
                 StatusCode::PAYLOAD_TOO_LARGE,
                 "too_large",
                 "The body is over the limit of 8 MiB. Send long input in parts, and append each to a file.",
@@ -47,7 +47,7 @@ impl<S: Sync> FromRequest<S> for Body {
 }
 
 impl Body {
-    fn parse(bytes: &[u8]) -> Answer<Self> {
+    fn parse(bytes: &[u8]) -> HttpResult<Self> {
         let fields = match bytes
             .strip_prefix(BYTE_ORDER_MARK)
             .unwrap_or(bytes)
@@ -56,9 +56,11 @@ impl Body {
             [] => Map::new(),
             json => match serde_json::from_slice(json) {
                 Ok(Value::Object(fields)) => fields,
-                Ok(_) => return Err(Failure::invalid("The body must be a JSON object.")),
+                Ok(_) => return Err(HttpError::invalid("The body must be a JSON object.")),
                 Err(error) => {
-                    return Err(Failure::invalid(format!("The body is not JSON: {error}.")));
+                    return Err(HttpError::invalid(format!(
+                        "The body is not JSON: {error}."
+                    )));
                 }
             },
         };
@@ -73,7 +75,7 @@ impl Body {
         &mut self,
         name: &'static str,
         expected: &str,
-    ) -> Answer<Option<T>> {
+    ) -> HttpResult<Option<T>> {
         self.optional_if(name, expected, |_| true)
     }
 
@@ -82,13 +84,13 @@ impl Body {
         name: &'static str,
         expected: &str,
         is_valid: impl FnOnce(&T) -> bool,
-    ) -> Answer<Option<T>> {
+    ) -> HttpResult<Option<T>> {
         self.known.push(name);
         let Some(value) = self.fields.remove(name).filter(|value| !value.is_null()) else {
             return Ok(None);
         };
         match serde_json::from_value(value).ok().filter(is_valid) {
-            None => Err(Failure::invalid(format!("`{name}` must be {expected}."))),
+            None => Err(HttpError::invalid(format!("`{name}` must be {expected}."))),
             valid => Ok(valid),
         }
     }
@@ -97,20 +99,21 @@ impl Body {
         &mut self,
         name: &'static str,
         expected: &str,
-    ) -> Answer<T> {
-        self.optional(name, expected)?
-            .ok_or_else(|| Failure::invalid(format!("`{name}` is missing. It must be {expected}.")))
+    ) -> HttpResult<T> {
+        self.optional(name, expected)?.ok_or_else(|| {
+            HttpError::invalid(format!("`{name}` is missing. It must be {expected}."))
+        })
     }
 
-    pub fn sandbox_id(&mut self) -> Answer<String> {
+    pub fn sandbox_id(&mut self) -> HttpResult<String> {
         self.required("sandbox_id", "the string that /sandbox/create gave")
     }
 
     /// Refuses a field that nobody asked for.
-    pub fn finish(self) -> Answer<()> {
+    pub fn finish(self) -> HttpResult<()> {
         match self.fields.keys().next() {
             None => Ok(()),
-            Some(name) => Err(Failure::invalid(format!(
+            Some(name) => Err(HttpError::invalid(format!(
                 "Unknown field `{name:.80}`. This route takes: {}.",
                 self.known.join(", ")
             ))),

@@ -16,7 +16,7 @@ use serde::{Deserialize, Serialize};
 
 use super::body::Body;
 use crate::Server;
-use crate::failure::{Answer, Failure};
+use crate::http_error::{HttpError, HttpResult};
 
 const DEFAULT_SECONDS: f64 = 30.0;
 const MAX_OUTPUT_BYTES: usize = 1 << 20;
@@ -42,7 +42,7 @@ pub(super) struct Finished {
 pub(super) async fn exec(
     State(server): State<Arc<Server>>,
     mut body: Body,
-) -> Answer<Json<Finished>> {
+) -> HttpResult<Json<Finished>> {
     let id = body.sandbox_id()?;
     let spec = spec(&mut body)?;
     let input: Option<String> = body.optional("stdin", "a string")?;
@@ -51,7 +51,7 @@ pub(super) async fn exec(
     let sandbox = server.core.sandbox(&id).await?;
     let process = sandbox.exec(spec).await.map_err(|error| match error {
         // It has begun to end.
-        Error::Conflict(text) => Failure::not_found(text),
+        Error::Conflict(text) => HttpError::not_found(text),
         other => other.into(),
     })?;
     tokio::spawn(feed(process.clone(), input.unwrap_or_default()));
@@ -73,7 +73,7 @@ pub(super) async fn exec(
     }))
 }
 
-fn spec(body: &mut Body) -> Answer<ExecSpec> {
+fn spec(body: &mut Body) -> HttpResult<ExecSpec> {
     let argv = match body.required("command", "a string for `sh -c`, or a list of strings")? {
         Command::Script(script) => vec!["sh".into(), "-c".into(), script],
         Command::Argv(argv) => argv,
@@ -106,7 +106,7 @@ async fn feed(process: Arc<Process>, input: String) {
 }
 
 /// Of a command that has exited. What it left running may hold its streams open for ever.
-async fn output(process: &Process) -> Answer<(Vec<u8>, Vec<u8>)> {
+async fn output(process: &Process) -> HttpResult<(Vec<u8>, Vec<u8>)> {
     let mut both = pin!(try_join(read(&process.stdout), read(&process.stderr)));
     if let Ok(output) = tokio::time::timeout(STRAGGLER_TIME, &mut both).await {
         return output;
@@ -115,7 +115,7 @@ async fn output(process: &Process) -> Answer<(Vec<u8>, Vec<u8>)> {
     both.await
 }
 
-async fn read(spool: &Arc<Spool>) -> Answer<Vec<u8>> {
+async fn read(spool: &Arc<Spool>) -> HttpResult<Vec<u8>> {
     let (mut reader, mut bytes) = (spool.reader(0), Vec::new());
     while let Some(chunk) = reader.next().await? {
         bytes.extend_from_slice(&chunk);

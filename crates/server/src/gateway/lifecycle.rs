@@ -18,7 +18,7 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::body::Body;
-use crate::failure::{Answer, Failure};
+use crate::http_error::{HttpError, HttpResult};
 use crate::{Server, warn_once};
 
 const APP: &str = "sandlot-gateway";
@@ -53,7 +53,7 @@ impl Amount {
 pub(super) async fn create(
     State(server): State<Arc<Server>>,
     mut body: Body,
-) -> Answer<Json<Value>> {
+) -> HttpResult<Json<Value>> {
     let core = &server.core;
     let image: Option<String> = body.optional("image", "a string, such as \"debian:bookworm\"")?;
     let lifetime = body.optional_if(
@@ -99,7 +99,7 @@ pub(super) async fn create(
     Ok(Json(json!({"sandbox_id": created.sandbox.id})))
 }
 
-fn resources(body: &mut Body) -> Answer<Resources> {
+fn resources(body: &mut Body) -> HttpResult<Resources> {
     let cpu = body.optional_if(
         "cpu",
         "a number of cores from 0.01 to 1024, or a pair [request, limit]",
@@ -122,7 +122,7 @@ fn resources(body: &mut Body) -> Answer<Resources> {
 }
 
 /// A pull outlives its request, so that a client with a short timeout succeeds on a later try.
-async fn obtain(core: &Arc<Core>, name: String) -> Answer<Image> {
+async fn obtain(core: &Arc<Core>, name: String) -> HttpResult<Image> {
     let core = core.clone();
     let pull = async move {
         core.stopping
@@ -133,18 +133,21 @@ async fn obtain(core: &Arc<Core>, name: String) -> Answer<Image> {
     let pulled = pulled.ok_or_else(|| Error::Failed("The sandlot daemon is stopping.".into()))?;
     pulled.map_err(|error| match error.into() {
         // To a client, 404 means that its sandbox has gone.
-        Error::NotFound(text) => Failure::invalid(text),
+        Error::NotFound(text) => HttpError::invalid(text),
         other => other.into(),
     })
 }
 
-async fn named(server: &Server, mut body: Body) -> Answer<Arc<Sandbox>> {
+async fn named(server: &Server, mut body: Body) -> HttpResult<Arc<Sandbox>> {
     let id = body.sandbox_id()?;
     body.finish()?;
     Ok(server.core.sandbox(&id).await?)
 }
 
-pub(super) async fn status(State(server): State<Arc<Server>>, body: Body) -> Answer<Json<Value>> {
+pub(super) async fn status(
+    State(server): State<Arc<Server>>,
+    body: Body,
+) -> HttpResult<Json<Value>> {
     let sandbox = named(&server, body).await?;
     let reason = sandbox.status().result().map(|ending| ending.reason);
     let status = if reason.is_some() {
@@ -160,7 +163,7 @@ pub(super) async fn status(State(server): State<Arc<Server>>, body: Body) -> Ans
 pub(super) async fn terminate(
     State(server): State<Arc<Server>>,
     body: Body,
-) -> Answer<Json<Value>> {
+) -> HttpResult<Json<Value>> {
     let sandbox = named(&server, body).await?;
     sandbox.fail_call(Operation::Terminate)?;
     sandbox.end(Ending::new(Reason::UserTerminated));

@@ -15,7 +15,7 @@ use http::StatusCode;
 use http::header::CONTENT_TYPE;
 
 use crate::Server;
-use crate::failure::{Answer, Failure};
+use crate::http_error::{HttpError, HttpResult};
 use crate::tokens::{Scope, same};
 
 const OPENAPI: &str = include_str!("openapi.json");
@@ -43,9 +43,9 @@ async fn check_bearer(
     State(server): State<Arc<Server>>,
     request: Request,
     next: Next,
-) -> Answer<Response> {
+) -> HttpResult<Response> {
     if !server.tokens.admit(request.headers()) {
-        return Err(Failure::unauthenticated(
+        return Err(HttpError::unauthenticated(
             "The token is missing or wrong. Send `Authorization: Bearer $MODAL_TOKEN_SECRET`, or use $SANDLOT_GATEWAY_URL as the base URL.",
         ));
     }
@@ -57,26 +57,26 @@ async fn check_path_token(
     OriginalUri(uri): OriginalUri,
     request: Request,
     next: Next,
-) -> Answer<Response> {
+) -> HttpResult<Response> {
     let given = uri.path().split('/').nth(2).unwrap_or_default();
     if !same(given, &server.tokens.derive(Scope::Gateway)) {
-        return Err(Failure::unauthenticated(
+        return Err(HttpError::unauthenticated(
             "The token in the URL is wrong. Each daemon has its own: use this one's $SANDLOT_GATEWAY_URL.",
         ));
     }
     Ok(next.run(request).await)
 }
 
-async fn wrong_method() -> Failure {
-    Failure::new(
+async fn wrong_method() -> HttpError {
+    HttpError::new(
         StatusCode::METHOD_NOT_ALLOWED,
         "method_not_allowed",
         "Use POST for the routes under /sandbox, and GET for /openapi.json.",
     )
 }
 
-async fn no_route() -> Failure {
-    Failure::not_found(
+async fn no_route() -> HttpError {
+    HttpError::not_found(
         "The gateway's routes are /sandbox/create, /sandbox/exec, /sandbox/status and /sandbox/terminate.",
     )
 }

@@ -13,7 +13,8 @@ use sandlot_core::sandbox::Sandbox;
 use tonic::Status;
 use tonic::metadata::MetadataMap;
 
-use super::{Answer, Service, access};
+use super::method::Method;
+use super::{RpcResult, Service, access};
 use crate::Server;
 use crate::tokens::header;
 
@@ -22,7 +23,7 @@ type Version = [u32; 3];
 const PYTHON_TESTED: (Version, Version) = ([1, 3, 2], [1, 7, 1]);
 const JAVASCRIPT_TESTED: (Version, Version) = ([0, 7, 6], [0, 11, 2]);
 
-/// Told by the listener that a connection came to.
+/// Who is calling, as known from the listener that the connection came to.
 #[derive(Clone)]
 pub(crate) enum Caller {
     /// Whoever has the daemon's token.
@@ -70,9 +71,9 @@ fn version(text: &str) -> Option<Version> {
 }
 
 #[derive(Clone)]
-pub(crate) struct Call(Arc<Facts>);
+pub(crate) struct Call(Arc<CallInner>);
 
-struct Facts {
+struct CallInner {
     server: Arc<Server>,
     caller: Caller,
     path: String,
@@ -94,7 +95,7 @@ impl Call {
             .uri()
             .authority()
             .filter(|authority| authority.port().is_some());
-        Self(Arc::new(Facts {
+        Self(Arc::new(CallInner {
             server,
             caller,
             path: request.uri().path().to_owned(),
@@ -125,6 +126,18 @@ impl Call {
         }
     }
 
+    /// For the handler of a call that only containers may make.
+    pub fn calling_container(&self) -> RpcResult<&Container> {
+        Ok(self
+            .container()
+            .ok_or_else(|| access::containers_only(self))?)
+    }
+
+    /// None if the method is not served.
+    pub(super) fn declaration(&self) -> Option<&Method> {
+        self.0.server.rpcs.find(&self.0.path)
+    }
+
     pub(super) fn headers(&self) -> &HeaderMap {
         &self.0.headers
     }
@@ -142,7 +155,7 @@ impl Call {
     }
 
     /// Takes a sandbox's id or its task's.
-    pub async fn sandbox(&self, id: &str) -> Answer<Arc<Sandbox>> {
+    pub async fn sandbox(&self, id: &str) -> RpcResult<Arc<Sandbox>> {
         let sandbox = self.core().sandbox(id).await?;
         if let Some(container) = self.container() {
             access::check_reach(container, &sandbox)?;

@@ -1,28 +1,13 @@
-//! Which RPCs carry which operation of a fault rule. The core asks for create, exec and filesystem itself.
+//! Applies fault rules to the calls that are declared with an operation.
 
-use sandlot_core::faults::{Operation, Target};
+use sandlot_core::faults::Target;
 
-use super::{Answer, Call, wire};
+use super::{Call, RpcResult, wire};
 
-fn operation(method: &str) -> Option<Operation> {
-    Some(match method {
-        "SandboxWait" | "SandboxWaitV2" | "TaskExecWait" | "TaskContainerWait" => Operation::Wait,
-        "SandboxTerminate" | "SandboxTerminateV2" | "ContainerStop" | "TaskContainerTerminate" => {
-            Operation::Terminate
-        }
-        "ImageGetOrCreate" => Operation::ImageBuild,
-        "SandboxSnapshotFs" | "TaskSnapshotFilesystem" | "TaskSnapshotDirectory" => {
-            Operation::Snapshot
-        }
-        "VolumeHeartbeat" => return None,
-        _ if method.starts_with("Volume") || method.ends_with("ReloadVolumes") => Operation::Volume,
-        _ => return None,
-    })
-}
-
-pub(super) async fn apply(call: &Call, request: &[u8]) -> Answer<()> {
+pub(super) async fn apply(call: &Call, request: &[u8]) -> RpcResult<()> {
     let core = call.core();
-    let Some(operation) = operation(call.method()).filter(|_| !core.faults.is_empty()) else {
+    let operation = call.declaration().and_then(|method| method.fault);
+    let Some(operation) = operation.filter(|_| !core.faults.is_empty()) else {
         return Ok(());
     };
     let field = |name| wire::text(call, request, name);

@@ -3,11 +3,10 @@
 use std::collections::{BTreeMap, HashMap};
 use std::sync::LazyLock;
 
-use prost_types::field_descriptor_proto::Label;
+use prost_reflect::{Cardinality, Kind, MessageDescriptor};
 use serde::Deserialize;
 
-use super::wire::{self, SCHEMA};
-use super::{Answer, Call, Refusal};
+use super::{Call, RpcError, RpcResult, wire};
 
 const FILES: &[&str] = &[
     include_str!("../../fields/function.toml"),
@@ -36,27 +35,28 @@ static TABLE: LazyLock<HashMap<String, Classes>> = LazyLock::new(|| {
         .collect()
 });
 
-pub(super) fn apply(call: &Call, request: &[u8]) -> Answer<()> {
-    SCHEMA
-        .requests
-        .get(call.path())
-        .map_or(Ok(()), |message| apply_to(call, message, request))
+pub(super) fn apply(call: &Call, request: &[u8]) -> RpcResult<()> {
+    wire::request_type(call).map_or(Ok(()), |message| apply_to(call, message, request))
 }
 
-fn apply_to(call: &Call, message: &str, bytes: &[u8]) -> Answer<()> {
-    let Some(classes) = TABLE.get(message) else {
+fn apply_to(call: &Call, message: MessageDescriptor, bytes: &[u8]) -> RpcResult<()> {
+    let Some(classes) = TABLE.get(message.full_name()) else {
         return Ok(());
     };
     for (field, value) in wire::fields(message, bytes) {
         let name = field.name();
         if classes.honoured.iter().any(|honoured| honoured == name) {
-            apply_to(call, field.type_name().trim_start_matches('.'), value)?;
-        } else if field.label() != Label::Repeated && value.iter().all(|byte| *byte == 0) {
+            if let Kind::Message(inner) = field.kind() {
+                apply_to(call, inner, value)?;
+            }
+        } else if field.cardinality() != Cardinality::Repeated
+            && value.iter().all(|byte| *byte == 0)
+        {
             // The SDKs send empty messages and zeros for options that were not given.
         } else if GPU_FIELDS.contains(&name) && call.core().config.ignore_gpu {
             call.warn("gpu= has no effect: this sandlot daemon runs with --ignore-gpu.");
         } else if let Some(text) = classes.refused.get(name) {
-            return Err(Refusal::unsupported(text));
+            return Err(RpcError::unsupported(text));
         } else if let Some(text) = classes.warned.get(name) {
             call.warn(text);
         }
@@ -76,10 +76,12 @@ mod tests {
                 .iter()
                 .chain(classes.warned.keys())
                 .chain(classes.refused.keys())
+                .cloned()
                 .collect();
-            let mut declared: Vec<_> = SCHEMA.messages[message]
-                .iter()
-                .map(|field| field.name())
+            let described = wire::POOL.get_message_by_name(message).unwrap();
+            let mut declared: Vec<_> = described
+                .fields()
+                .map(|field| field.name().to_owned())
                 .collect();
             classed.sort();
             declared.sort();

@@ -3,63 +3,41 @@
 use std::collections::HashMap;
 use std::sync::LazyLock;
 
-use prost::Message;
 use prost::encoding::{WireType, decode_key, decode_varint};
-use prost_types::{DescriptorProto, FieldDescriptorProto, FileDescriptorSet};
+use prost_reflect::{DescriptorPool, FieldDescriptor, MessageDescriptor, MethodDescriptor};
 
 use super::Call;
 
-#[derive(Default)]
-pub(super) struct Schema {
-    /// By full name, without a leading dot.
-    pub messages: HashMap<String, Vec<FieldDescriptorProto>>,
-    /// The name of each method's request, by the method's path.
-    pub requests: HashMap<String, String>,
-}
-
-pub(super) static SCHEMA: LazyLock<Schema> = LazyLock::new(|| {
-    let mut schema = Schema::default();
-    for mut file in FileDescriptorSet::decode(sandlot_proto::DESCRIPTORS)
-        .expect("written by the build")
-        .file
-    {
-        for service in &file.service {
-            for method in &service.method {
-                let path = format!("/{}.{}/{}", file.package(), service.name(), method.name());
-                schema
-                    .requests
-                    .insert(path, method.input_type().trim_start_matches('.').to_owned());
-            }
-        }
-        let messages = std::mem::take(&mut file.message_type);
-        schema.add(file.package(), messages);
-    }
-    schema
+pub(super) static POOL: LazyLock<DescriptorPool> = LazyLock::new(|| {
+    DescriptorPool::decode(sandlot_proto::DESCRIPTORS).expect("written by the build")
 });
 
-impl Schema {
-    fn add(&mut self, scope: &str, messages: Vec<DescriptorProto>) {
-        for message in messages {
-            let name = format!("{scope}.{}", message.name());
-            self.add(&name, message.nested_type);
-            self.messages.insert(name, message.field);
+/// Every method of `proto/`, by its path.
+pub(super) static METHODS: LazyLock<HashMap<String, MethodDescriptor>> = LazyLock::new(|| {
+    let mut methods = HashMap::new();
+    for service in POOL.services() {
+        for method in service.methods() {
+            methods.insert(
+                format!("/{}/{}", service.full_name(), method.name()),
+                method,
+            );
         }
     }
+    methods
+});
+
+pub(super) fn request_type(call: &Call) -> Option<MessageDescriptor> {
+    METHODS.get(call.path()).map(MethodDescriptor::input)
 }
 
 /// Each known field that `bytes` holds, with its encoded value. It stops at anything malformed,
 /// which decoding then refuses.
-pub(super) fn fields<'a>(
-    message: &str,
-    mut bytes: &'a [u8],
-) -> impl Iterator<Item = (&'static FieldDescriptorProto, &'a [u8])> + use<'a> {
-    let known = SCHEMA.messages.get(message).map_or(&[][..], Vec::as_slice);
-    std::iter::from_fn(move || next_field(&mut bytes)).filter_map(|(number, value)| {
-        Some((
-            known.iter().find(|field| field.number() as u32 == number)?,
-            value,
-        ))
-    })
+pub(super) fn fields(
+    message: MessageDescriptor,
+    mut bytes: &[u8],
+) -> impl Iterator<Item = (FieldDescriptor, &[u8])> {
+    std::iter::from_fn(move || next_field(&mut bytes))
+        .filter_map(move |(number, value)| Some((message.get_field(number)?, value)))
 }
 
 fn next_field<'a>(bytes: &mut &'a [u8]) -> Option<(u32, &'a [u8])> {
@@ -78,7 +56,7 @@ fn next_field<'a>(bytes: &mut &'a [u8]) -> Option<(u32, &'a [u8])> {
 
 /// A string field of the call's request, unless it is empty.
 pub(super) fn text<'a>(call: &Call, request: &'a [u8], name: &str) -> Option<&'a str> {
-    let (_, value) = fields(SCHEMA.requests.get(call.path())?, request)
+    let (_, value) = fields(request_type(call)?, request)
         .filter(|(field, _)| field.name() == name)
         .last()?;
     str::from_utf8(value).ok().filter(|text| !text.is_empty())
@@ -88,6 +66,7 @@ pub(super) fn text<'a>(call: &Call, request: &'a [u8], name: &str) -> Option<&'a
 mod tests {
     use proptest::prelude::*;
     use proptest::test_runner::{Config, RngSeed};
+    use prost::Message;
     use sandlot_proto::client::SandboxWaitRequest;
 
     use super::*;
@@ -98,8 +77,9 @@ mod tests {
         #[test]
         fn fields_are_found_whatever_follows_them(id in "\\PC{1,200}", timeout in 1.0..9.0f32, junk: Vec<u8>) {
             let bytes = [SandboxWaitRequest { sandbox_id: id.clone(), timeout }.encode_to_vec(), junk].concat();
-            let found: Vec<_> = fields("modal.client.SandboxWaitRequest", &bytes).map(|(field, value)| (field.name(), value)).collect();
-            prop_assert_eq!(&found[..2], [("sandbox_id", id.as_bytes()), ("timeout", &timeout.to_le_bytes())]);
+            let message = POOL.get_message_by_name("modal.client.SandboxWaitRequest").unwrap();
+            let found: Vec<_> = fields(message, &bytes).map(|(field, value)| (field.number(), value)).collect();
+            prop_assert_eq!(&found[..2], [(1, id.as_bytes()), (2, &timeout.to_le_bytes())]);
         }
     }
 }

@@ -10,24 +10,36 @@ use sandlot_proto::client::*;
 
 use super::decode;
 use super::encode::WORKSPACE;
+use crate::grpc::Access::Functions;
 use crate::grpc::Service::Client;
-use crate::grpc::{Answer, Call, Refusal, Rpcs};
+use crate::grpc::{Call, RpcError, RpcResult, Rpcs};
 
 type Stored = store::Object<App>;
 
 pub(super) fn register(rpcs: &mut Rpcs) {
-    rpcs.unary(Client, &["AppGetOrCreate"], get_or_create);
-    rpcs.once(Client, &["AppCreate"], create);
-    rpcs.once(Client, &["AppPublish"], publish);
-    rpcs.unary(Client, &["AppHeartbeat"], heartbeat);
-    rpcs.once(Client, &["AppClientDisconnect"], disconnect);
-    rpcs.once(Client, &["AppStop"], stop);
-    rpcs.unary(Client, &["AppList"], list);
-    rpcs.unary(Client, &["AppGetByDeploymentName"], by_name);
-    rpcs.unary(Client, &["AppGetLifecycle"], get_lifecycle);
-    rpcs.unary(Client, &["AppGetLayout"], get_layout);
-    rpcs.unary(Client, &["AppGetTags"], get_tags);
-    rpcs.unary(Client, &["AppSetTags"], set_tags);
+    rpcs.unary(Client, &["AppGetOrCreate"], get_or_create)
+        .access(Functions);
+    rpcs.idempotent(Client, &["AppCreate"], create)
+        .access(Functions);
+    rpcs.idempotent(Client, &["AppPublish"], publish)
+        .access(Functions);
+    rpcs.unary(Client, &["AppHeartbeat"], heartbeat)
+        .access(Functions);
+    rpcs.idempotent(Client, &["AppClientDisconnect"], disconnect)
+        .access(Functions);
+    rpcs.idempotent(Client, &["AppStop"], stop)
+        .access(Functions);
+    rpcs.unary(Client, &["AppList"], list).access(Functions);
+    rpcs.unary(Client, &["AppGetByDeploymentName"], by_name)
+        .access(Functions);
+    rpcs.unary(Client, &["AppGetLifecycle"], get_lifecycle)
+        .access(Functions);
+    rpcs.unary(Client, &["AppGetLayout"], get_layout)
+        .access(Functions);
+    rpcs.unary(Client, &["AppGetTags"], get_tags)
+        .access(Functions);
+    rpcs.unary(Client, &["AppSetTags"], set_tags)
+        .access(Functions);
 }
 
 fn state(app: &Stored) -> AppState {
@@ -70,11 +82,11 @@ fn page_url(call: &Call, app_id: &str) -> String {
 async fn get_or_create(
     call: Call,
     request: AppGetOrCreateRequest,
-) -> Answer<AppGetOrCreateResponse> {
+) -> RpcResult<AppGetOrCreateResponse> {
     let creation = decode::creation(request.object_creation_type())
         .filter(|creation| *creation != store::Creation::Overwrite);
     let creation = creation.ok_or_else(|| {
-        Refusal::invalid("An App can only be looked up, or created if it is missing.")
+        RpcError::invalid("An App can only be looked up, or created if it is missing.")
     })?;
     let app = call
         .core()
@@ -87,7 +99,7 @@ async fn get_or_create(
     })
 }
 
-async fn create(call: Call, request: AppCreateRequest) -> Answer<AppCreateResponse> {
+async fn create(call: Call, request: AppCreateRequest) -> RpcResult<AppCreateResponse> {
     let state = if request.app_state() == AppState::Detached {
         apps::AppState::Detached
     } else {
@@ -110,7 +122,7 @@ async fn create(call: Call, request: AppCreateRequest) -> Answer<AppCreateRespon
     })
 }
 
-async fn publish(call: Call, request: AppPublishRequest) -> Answer<AppPublishResponse> {
+async fn publish(call: Call, request: AppPublishRequest) -> RpcResult<AppPublishResponse> {
     let deployment = (request.app_state() == AppState::Deployed).then_some(request.name);
     let app = call
         .core()
@@ -129,20 +141,20 @@ async fn publish(call: Call, request: AppPublishRequest) -> Answer<AppPublishRes
     })
 }
 
-async fn heartbeat(call: Call, request: AppHeartbeatRequest) -> Answer<()> {
+async fn heartbeat(call: Call, request: AppHeartbeatRequest) -> RpcResult<()> {
     call.core().apps.heartbeat(&request.app_id);
     Ok(())
 }
 
-async fn disconnect(call: Call, request: AppClientDisconnectRequest) -> Answer<()> {
+async fn disconnect(call: Call, request: AppClientDisconnectRequest) -> RpcResult<()> {
     Ok(call.core().client_left(&request.app_id).await?)
 }
 
-async fn stop(call: Call, request: AppStopRequest) -> Answer<()> {
+async fn stop(call: Call, request: AppStopRequest) -> RpcResult<()> {
     Ok(call.core().stop_app(&request.app_id).await?)
 }
 
-async fn list(call: Call, request: AppListRequest) -> Answer<AppListResponse> {
+async fn list(call: Call, request: AppListRequest) -> RpcResult<AppListResponse> {
     let mut running = HashMap::<String, i32>::new();
     for sandbox in call.core().sandboxes.running() {
         *running
@@ -174,7 +186,7 @@ async fn list(call: Call, request: AppListRequest) -> Answer<AppListResponse> {
 async fn by_name(
     call: Call,
     request: AppGetByDeploymentNameRequest,
-) -> Answer<AppGetByDeploymentNameResponse> {
+) -> RpcResult<AppGetByDeploymentNameResponse> {
     let catalog = &call.core().apps.catalog;
     let environment = environment_or_default(&request.environment_name);
     let reply = AppGetByDeploymentNameResponse {
@@ -208,14 +220,14 @@ async fn by_name(
 async fn get_lifecycle(
     call: Call,
     request: AppGetLifecycleRequest,
-) -> Answer<AppGetLifecycleResponse> {
+) -> RpcResult<AppGetLifecycleResponse> {
     let app = call.core().apps.catalog.get(&request.app_id).await?;
     Ok(AppGetLifecycleResponse {
         lifecycle: Some(lifecycle(&app)),
     })
 }
 
-async fn get_layout(call: Call, request: AppGetLayoutRequest) -> Answer<AppGetLayoutResponse> {
+async fn get_layout(call: Call, request: AppGetLayoutRequest) -> RpcResult<AppGetLayoutResponse> {
     let function_ids = call
         .core()
         .apps
@@ -232,7 +244,7 @@ async fn get_layout(call: Call, request: AppGetLayoutRequest) -> Answer<AppGetLa
     })
 }
 
-async fn get_tags(call: Call, request: AppGetTagsRequest) -> Answer<AppGetTagsResponse> {
+async fn get_tags(call: Call, request: AppGetTagsRequest) -> RpcResult<AppGetTagsResponse> {
     Ok(AppGetTagsResponse {
         tags: call
             .core()
@@ -245,7 +257,7 @@ async fn get_tags(call: Call, request: AppGetTagsRequest) -> Answer<AppGetTagsRe
     })
 }
 
-async fn set_tags(call: Call, request: AppSetTagsRequest) -> Answer<()> {
+async fn set_tags(call: Call, request: AppSetTagsRequest) -> RpcResult<()> {
     let apps = &call.core().apps;
     Ok(apps.set_tags(&request.app_id, request.tags).await?)
 }

@@ -14,8 +14,9 @@ use sandlot_proto::client::sandbox_get_command_router_access_request::Target;
 use sandlot_proto::client::{self, *};
 
 use super::{decode, encode, network};
+use crate::grpc::Access::Functions;
 use crate::grpc::Service::Client;
-use crate::grpc::{Answer, Call, Refusal, Rpcs};
+use crate::grpc::{Call, RpcError, RpcResult, Rpcs};
 use crate::tokens::Scope;
 
 const DEFAULT_PROBE_INTERVAL_MS: u32 = 100;
@@ -44,15 +45,20 @@ const AREAS: [&str; 19] = [
 ];
 
 pub(super) fn register(rpcs: &mut Rpcs) {
-    rpcs.once(Client, &["SandboxCreate"], create_v1);
-    rpcs.once(Client, &["SandboxCreateV2"], create_v2);
-    rpcs.unary(Client, &["SandboxGetTaskId", "SandboxGetTaskIdV2"], task_id);
-    rpcs.unary(Client, &["TaskGetCommandRouterAccess"], task_router);
-    rpcs.unary(Client, &["SandboxGetCommandRouterAccess"], sandbox_router);
+    rpcs.idempotent(Client, &["SandboxCreate"], create_v1)
+        .access(Functions);
+    rpcs.idempotent(Client, &["SandboxCreateV2"], create_v2)
+        .access(Functions);
+    rpcs.unary(Client, &["SandboxGetTaskId", "SandboxGetTaskIdV2"], task_id)
+        .access(Functions);
+    rpcs.unary(Client, &["TaskGetCommandRouterAccess"], task_router)
+        .access(Functions);
+    rpcs.unary(Client, &["SandboxGetCommandRouterAccess"], sandbox_router)
+        .access(Functions);
 }
 
 /// The shape of the id tells the SDKs which family of RPCs to use.
-async fn create_v1(call: Call, request: SandboxCreateRequest) -> Answer<SandboxCreateResponse> {
+async fn create_v1(call: Call, request: SandboxCreateRequest) -> RpcResult<SandboxCreateResponse> {
     let SandboxCreateRequest {
         app_id,
         definition,
@@ -76,7 +82,10 @@ async fn create_v1(call: Call, request: SandboxCreateRequest) -> Answer<SandboxC
     })
 }
 
-async fn create_v2(call: Call, request: SandboxCreateV2Request) -> Answer<SandboxCreateV2Response> {
+async fn create_v2(
+    call: Call,
+    request: SandboxCreateV2Request,
+) -> RpcResult<SandboxCreateV2Response> {
     let sandbox = create(&call, ids::sandbox_ulid(), request).await?;
     Ok(SandboxCreateV2Response {
         sandbox_id: sandbox.id.clone(),
@@ -95,7 +104,11 @@ fn first_metadata(sandbox: &Sandbox) -> SandboxHandleMetadata {
     }
 }
 
-async fn create(call: &Call, id: String, request: SandboxCreateV2Request) -> Answer<Arc<Sandbox>> {
+async fn create(
+    call: &Call,
+    id: String,
+    request: SandboxCreateV2Request,
+) -> RpcResult<Arc<Sandbox>> {
     let mut definition = request.definition.unwrap_or_default();
     check_placement(
         &definition.cloud_provider_str,
@@ -165,9 +178,12 @@ pub(super) fn container(
 }
 
 /// Neither has an effect here, but Modal refuses one that it does not have.
-pub(super) fn check_placement(cloud: &str, placement: Option<&SchedulerPlacement>) -> Answer<()> {
+pub(super) fn check_placement(
+    cloud: &str,
+    placement: Option<&SchedulerPlacement>,
+) -> RpcResult<()> {
     if !cloud.is_empty() && !CLOUDS.contains(&cloud.to_ascii_lowercase().as_str()) {
-        return Err(Refusal::invalid(format!(
+        return Err(RpcError::invalid(format!(
             "Invalid cloud provider {}: use one of {}.",
             quoted(cloud),
             CLOUDS.join(", ")
@@ -179,7 +195,7 @@ pub(super) fn check_placement(cloud: &str, placement: Option<&SchedulerPlacement
             .any(|area| region.split('-').next() == Some(area))
     };
     match placement.and_then(|placement| placement.regions.iter().find(is_unknown)) {
-        Some(region) => Err(Refusal::invalid(format!(
+        Some(region) => Err(RpcError::invalid(format!(
             "Invalid region {}: use one such as us, us-east-1 or eu-west.",
             quoted(region)
         ))),
@@ -187,12 +203,12 @@ pub(super) fn check_placement(cloud: &str, placement: Option<&SchedulerPlacement
     }
 }
 
-fn probe(probe: client::Probe) -> Answer<Probe> {
+fn probe(probe: client::Probe) -> RpcResult<Probe> {
     let check = match probe.probe_oneof {
         Some(ProbeOneof::TcpPort(port)) => Check::Port(sandlot_net::PortSpec::parse_port(port)?),
         Some(ProbeOneof::ExecCommand(command)) => Check::Command(command.argv),
         None => {
-            return Err(Refusal::invalid(
+            return Err(RpcError::invalid(
                 "A readiness probe needs a TCP port or a command.",
             ));
         }
@@ -208,7 +224,7 @@ fn probe(probe: client::Probe) -> Answer<Probe> {
 }
 
 /// Goes through the experimental options.
-fn wants_exit_snapshot(call: &Call, definition: &client::Sandbox) -> Answer<bool> {
+fn wants_exit_snapshot(call: &Call, definition: &client::Sandbox) -> RpcResult<bool> {
     let flags = definition
         .experimental_options
         .iter()
@@ -225,7 +241,7 @@ fn wants_exit_snapshot(call: &Call, definition: &client::Sandbox) -> Answer<bool
         match name.as_str() {
             "enable_exit_snapshot" => is_wanted = true,
             "enable_docker" | "enable_docker_in_gvisor" => {
-                return Err(Refusal::unsupported(format!(
+                return Err(RpcError::unsupported(format!(
                     "sandlot does not support Docker inside a sandbox ({name}). Run the other container as a sidecar."
                 )));
             }
@@ -246,7 +262,10 @@ pub(super) fn warn_of_options(call: &Call, names: &[&str]) {
 }
 
 /// The id stays after the end: without one, a create that has succeeded would raise.
-async fn task_id(call: Call, request: SandboxGetTaskIdRequest) -> Answer<SandboxGetTaskIdResponse> {
+async fn task_id(
+    call: Call,
+    request: SandboxGetTaskIdRequest,
+) -> RpcResult<SandboxGetTaskIdResponse> {
     let sandbox = call.sandbox(&request.sandbox_id).await?;
     Ok(SandboxGetTaskIdResponse {
         task_id: Some(sandbox.task_id()),
@@ -266,7 +285,7 @@ fn router_access(call: &Call) -> CommandRouterAccess {
 async fn task_router(
     call: Call,
     request: TaskGetCommandRouterAccessRequest,
-) -> Answer<TaskGetCommandRouterAccessResponse> {
+) -> RpcResult<TaskGetCommandRouterAccessResponse> {
     call.sandbox(&request.task_id).await?;
     let CommandRouterAccess { jwt, url } = router_access(&call);
     Ok(TaskGetCommandRouterAccessResponse { jwt, url })
@@ -275,7 +294,7 @@ async fn task_router(
 async fn sandbox_router(
     call: Call,
     request: SandboxGetCommandRouterAccessRequest,
-) -> Answer<SandboxGetCommandRouterAccessResponse> {
+) -> RpcResult<SandboxGetCommandRouterAccessResponse> {
     let (Target::SandboxId(id) | Target::TaskId(id)) =
         request.target.unwrap_or(Target::SandboxId(String::new()));
     call.sandbox(&id).await?;

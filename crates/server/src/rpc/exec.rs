@@ -1,23 +1,29 @@
 //! Starting a command, and learning how it ended.
 
+use sandlot_core::faults::Operation;
 use sandlot_core::process::{Capture, Outcome};
 use sandlot_core::sandbox::ExecSpec;
 use sandlot_proto::router::task_exec_wait_response::ExitStatus;
 use sandlot_proto::router::*;
 
 use super::decode;
+use crate::grpc::Access::Functions;
 use crate::grpc::Service::Router;
-use crate::grpc::{Answer, Call, Refusal, Rpcs};
+use crate::grpc::{Call, RpcError, RpcResult, Rpcs};
 
 const SIGKILL: i32 = 9;
 
 pub(super) fn register(rpcs: &mut Rpcs) {
-    rpcs.unary(Router, &["TaskExecStart"], start);
-    rpcs.unary(Router, &["TaskExecWait"], wait);
-    rpcs.unary(Router, &["TaskExecPoll"], poll);
+    rpcs.unary(Router, &["TaskExecStart"], start)
+        .access(Functions);
+    rpcs.unary(Router, &["TaskExecWait"], wait)
+        .access(Functions)
+        .fault(Operation::Wait);
+    rpcs.unary(Router, &["TaskExecPoll"], poll)
+        .access(Functions);
 }
 
-async fn start(call: Call, request: TaskExecStartRequest) -> Answer<TaskExecStartResponse> {
+async fn start(call: Call, request: TaskExecStartRequest) -> RpcResult<TaskExecStartResponse> {
     let stdout = match request.stdout_config() {
         TaskExecStdoutConfig::Devnull => Capture::Discard,
         TaskExecStdoutConfig::Pipe => Capture::Keep,
@@ -26,7 +32,7 @@ async fn start(call: Call, request: TaskExecStartRequest) -> Answer<TaskExecStar
         TaskExecStderrConfig::Devnull => Capture::Discard,
         TaskExecStderrConfig::Pipe => Capture::Keep,
         TaskExecStderrConfig::Stdout => {
-            return Err(Refusal::unsupported(
+            return Err(RpcError::unsupported(
                 "sandlot does not merge stderr into stdout. Use 2>&1 in a shell, or a terminal.",
             ));
         }
@@ -46,7 +52,7 @@ async fn start(call: Call, request: TaskExecStartRequest) -> Answer<TaskExecStar
     Ok(TaskExecStartResponse {})
 }
 
-async fn wait(call: Call, request: TaskExecWaitRequest) -> Answer<TaskExecWaitResponse> {
+async fn wait(call: Call, request: TaskExecWaitRequest) -> RpcResult<TaskExecWaitResponse> {
     let sandbox = call.sandbox(&request.task_id).await?;
     let (status, reason) = match sandbox
         .wait_for(&*sandbox.process(&request.exec_id)?)
@@ -66,7 +72,7 @@ async fn wait(call: Call, request: TaskExecWaitRequest) -> Answer<TaskExecWaitRe
     })
 }
 
-async fn poll(call: Call, request: TaskExecPollRequest) -> Answer<TaskExecPollResponse> {
+async fn poll(call: Call, request: TaskExecPollRequest) -> RpcResult<TaskExecPollResponse> {
     let TaskExecPollRequest { task_id, exec_id } = request;
     if call
         .sandbox(&task_id)

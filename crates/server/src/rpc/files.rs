@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use bytes::Bytes;
+use sandlot_core::faults::Operation;
 use sandlot_core::sandbox::SNAPSHOT_TTL;
 use sandlot_proto::client::sandbox_get_exit_snapshot_response::{
     self as exit_snapshot, ErrorCode, Outcome,
@@ -12,45 +13,60 @@ use sandlot_proto::router::*;
 use tonic::Status;
 
 use super::{decode, encode};
+use crate::grpc::Access::Functions;
 use crate::grpc::Service::{Client, Router};
-use crate::grpc::{Answer, Call, Refusal, Rpcs};
+use crate::grpc::{Call, RpcError, RpcResult, Rpcs};
 
 pub(super) fn register(rpcs: &mut Rpcs) {
-    rpcs.once(Router, &["TaskSnapshotFilesystem"], snapshot_filesystem);
-    rpcs.once(Client, &["SandboxSnapshotFs"], snapshot_filesystem_v1);
-    rpcs.once(Router, &["TaskSnapshotDirectory"], snapshot_directory);
+    rpcs.idempotent(Router, &["TaskSnapshotFilesystem"], snapshot_filesystem)
+        .access(Functions)
+        .fault(Operation::Snapshot);
+    rpcs.idempotent(Client, &["SandboxSnapshotFs"], snapshot_filesystem_v1)
+        .access(Functions)
+        .fault(Operation::Snapshot);
+    rpcs.idempotent(Router, &["TaskSnapshotDirectory"], snapshot_directory)
+        .access(Functions)
+        .fault(Operation::Snapshot);
     rpcs.unary(
         Client,
         &["SandboxGetExitSnapshot", "SandboxGetExitSnapshotV2"],
         get_exit_snapshot,
-    );
-    rpcs.once(Router, &["TaskMountDirectory"], mount);
-    rpcs.once(Router, &["TaskUnmountDirectory"], unmount);
-    rpcs.once(Router, &["TaskReloadVolumes"], reload_volumes);
-    rpcs.once(Client, &["ContainerReloadVolumes"], reload_volumes_v1);
-    rpcs.unary(Client, &["ContainerFilesystemExec"], legacy_filesystem);
+    )
+    .access(Functions);
+    rpcs.idempotent(Router, &["TaskMountDirectory"], mount)
+        .access(Functions);
+    rpcs.idempotent(Router, &["TaskUnmountDirectory"], unmount)
+        .access(Functions);
+    rpcs.idempotent(Router, &["TaskReloadVolumes"], reload_volumes)
+        .access(Functions)
+        .fault(Operation::Volume);
+    rpcs.idempotent(Client, &["ContainerReloadVolumes"], reload_volumes_v1)
+        .access(Functions)
+        .fault(Operation::Volume);
+    rpcs.unary(Client, &["ContainerFilesystemExec"], legacy_filesystem)
+        .access(Functions);
 }
 
 /// `None` is for ever.
-fn ttl(seconds: Option<i64>) -> Answer<Option<Duration>> {
+fn ttl(seconds: Option<i64>) -> RpcResult<Option<Duration>> {
     match seconds {
         None => Ok(Some(SNAPSHOT_TTL)),
         Some(-1) => Ok(None),
         Some(seconds @ 1..) => Ok(Some(Duration::from_secs(seconds.unsigned_abs()))),
-        Some(_) => Err(Refusal::invalid(
+        Some(_) => Err(RpcError::invalid(
             "A snapshot's ttl must be positive, or None to keep it for ever.",
         )),
     }
 }
 
-fn path(bytes: &Bytes) -> Answer<&str> {
-    str::from_utf8(bytes).map_err(|_| Refusal::invalid("The path must be UTF-8."))
+fn path(bytes: &Bytes) -> RpcResult<&str> {
+    str::from_utf8(bytes).map_err(|_| RpcError::invalid("The path must be UTF-8."))
 }
 
 async fn snapshot_filesystem(
     call: Call,
     request: TaskSnapshotFilesystemRequest,
-) -> Answer<TaskSnapshotFilesystemResponse> {
+) -> RpcResult<TaskSnapshotFilesystemResponse> {
     let sandbox = call.sandbox(&request.task_id).await?;
     let image_id = sandbox
         .snapshot_filesystem(&request.container_id, ttl(request.ttl_seconds)?)
@@ -62,7 +78,7 @@ async fn snapshot_filesystem(
 async fn snapshot_filesystem_v1(
     call: Call,
     request: SandboxSnapshotFsRequest,
-) -> Answer<SandboxSnapshotFsResponse> {
+) -> RpcResult<SandboxSnapshotFsResponse> {
     let image_id = call
         .sandbox(&request.sandbox_id)
         .await?
@@ -78,7 +94,7 @@ async fn snapshot_filesystem_v1(
 async fn snapshot_directory(
     call: Call,
     request: TaskSnapshotDirectoryRequest,
-) -> Answer<TaskSnapshotDirectoryResponse> {
+) -> RpcResult<TaskSnapshotDirectoryResponse> {
     let sandbox = call.sandbox(&request.task_id).await?;
     let image_id = sandbox
         .snapshot_directory(
@@ -93,7 +109,7 @@ async fn snapshot_directory(
 async fn get_exit_snapshot(
     call: Call,
     request: SandboxGetExitSnapshotRequest,
-) -> Answer<SandboxGetExitSnapshotResponse> {
+) -> RpcResult<SandboxGetExitSnapshotResponse> {
     let sandbox = call.sandbox(&request.sandbox_id).await?;
     let outcome = match decode::within(request.timeout, sandbox.exit_snapshot())
         .await
@@ -111,7 +127,7 @@ async fn get_exit_snapshot(
     })
 }
 
-async fn mount(call: Call, request: TaskMountDirectoryRequest) -> Answer<()> {
+async fn mount(call: Call, request: TaskMountDirectoryRequest) -> RpcResult<()> {
     let sandbox = call.sandbox(&request.task_id).await?;
     let image_id = decode::given(request.image_id);
     Ok(sandbox
@@ -123,7 +139,7 @@ async fn mount(call: Call, request: TaskMountDirectoryRequest) -> Answer<()> {
         .await?)
 }
 
-async fn unmount(call: Call, request: TaskUnmountDirectoryRequest) -> Answer<()> {
+async fn unmount(call: Call, request: TaskUnmountDirectoryRequest) -> RpcResult<()> {
     Ok(call
         .sandbox(&request.task_id)
         .await?
@@ -134,7 +150,7 @@ async fn unmount(call: Call, request: TaskUnmountDirectoryRequest) -> Answer<()>
 async fn reload_volumes(
     call: Call,
     request: TaskReloadVolumesRequest,
-) -> Answer<TaskReloadVolumesResponse> {
+) -> RpcResult<TaskReloadVolumesResponse> {
     call.sandbox(&request.task_id)
         .await?
         .reload_volumes(&request.container_id)
@@ -145,7 +161,7 @@ async fn reload_volumes(
 async fn reload_volumes_v1(
     call: Call,
     request: ContainerReloadVolumesRequest,
-) -> Answer<ContainerReloadVolumesResponse> {
+) -> RpcResult<ContainerReloadVolumesResponse> {
     call.sandbox(&request.task_id)
         .await?
         .reload_volumes("")
@@ -156,7 +172,7 @@ async fn reload_volumes_v1(
 async fn legacy_filesystem(
     _: Call,
     _: ContainerFilesystemExecRequest,
-) -> Answer<ContainerFilesystemExecResponse> {
+) -> RpcResult<ContainerFilesystemExecResponse> {
     let text = "The legacy Sandbox filesystem API is no longer supported. Use sb.filesystem, in modal 1.4 or later.";
     Err(Status::failed_precondition(text).into())
 }

@@ -4,6 +4,7 @@ use std::time::SystemTime;
 
 use futures::{Stream, StreamExt, stream};
 use sandlot_core::BuildInputs;
+use sandlot_core::faults::Operation;
 use sandlot_core::ids::check_name;
 use sandlot_core::store::environment_or_default;
 use sandlot_image::{BuildLog, BuildRequest, Cache, ImageConfig, Outcome};
@@ -12,28 +13,39 @@ use sandlot_proto::client::*;
 use tokio::time::Instant;
 
 use super::{decode, encode};
+use crate::grpc::Access::Functions;
 use crate::grpc::Service::Client;
-use crate::grpc::{Answer, Call, Refusal, Rpcs};
+use crate::grpc::{Call, RpcError, RpcResult, Rpcs};
 
 pub(super) fn register(rpcs: &mut Rpcs) {
-    rpcs.once(Client, &["ImageGetOrCreate"], get_or_create);
-    rpcs.streaming(Client, &["ImageJoinStreaming"], join);
-    rpcs.unary(Client, &["ImageBuildChainGet"], build_chain);
-    rpcs.unary(Client, &["ImageFromId"], from_id);
-    rpcs.once(Client, &["ImageDelete"], delete);
-    rpcs.once(Client, &["ImagePublish"], publish);
-    rpcs.unary(Client, &["ImageGetByTag"], get_by_name);
-    rpcs.unary(Client, &["ImageListTags"], list_names);
-    rpcs.once(Client, &["ImageNameDelete"], delete_name);
+    rpcs.idempotent(Client, &["ImageGetOrCreate"], get_or_create)
+        .access(Functions)
+        .fault(Operation::ImageBuild);
+    rpcs.server_streaming(Client, &["ImageJoinStreaming"], join)
+        .access(Functions);
+    rpcs.unary(Client, &["ImageBuildChainGet"], build_chain)
+        .access(Functions);
+    rpcs.unary(Client, &["ImageFromId"], from_id)
+        .access(Functions);
+    rpcs.idempotent(Client, &["ImageDelete"], delete)
+        .access(Functions);
+    rpcs.idempotent(Client, &["ImagePublish"], publish)
+        .access(Functions);
+    rpcs.unary(Client, &["ImageGetByTag"], get_by_name)
+        .access(Functions);
+    rpcs.unary(Client, &["ImageListTags"], list_names)
+        .access(Functions);
+    rpcs.idempotent(Client, &["ImageNameDelete"], delete_name)
+        .access(Functions);
 }
 
 async fn get_or_create(
     call: Call,
     request: ImageGetOrCreateRequest,
-) -> Answer<ImageGetOrCreateResponse> {
+) -> RpcResult<ImageGetOrCreateResponse> {
     let image = request
         .image
-        .ok_or_else(|| Refusal::invalid("The request defines no image."))?;
+        .ok_or_else(|| RpcError::invalid("The request defines no image."))?;
     let build = BuildRequest {
         platform: platform(&image),
         // An entry may be several lines, or half of a continued one.
@@ -116,7 +128,7 @@ fn metadata(config: ImageConfig) -> ImageMetadata {
 async fn join(
     call: Call,
     request: ImageJoinStreamingRequest,
-) -> Answer<impl Stream<Item = Answer<ImageJoinStreamingResponse>>> {
+) -> RpcResult<impl Stream<Item = RpcResult<ImageJoinStreamingResponse>>> {
     let images = &call.core().images;
     let replies = match images.build_log(&request.image_id) {
         Some(log) => {
@@ -173,7 +185,7 @@ fn last_reply(outcome: Outcome) -> ImageJoinStreamingResponse {
 async fn build_chain(
     call: Call,
     request: ImageBuildChainGetRequest,
-) -> Answer<ImageBuildChainGetResponse> {
+) -> RpcResult<ImageBuildChainGetResponse> {
     let images = &call.core().images;
     let chain = images.build_chain(&request.image_id);
     if chain.is_empty() {
@@ -192,7 +204,7 @@ async fn build_chain(
     })
 }
 
-async fn from_id(call: Call, request: ImageFromIdRequest) -> Answer<ImageFromIdResponse> {
+async fn from_id(call: Call, request: ImageFromIdRequest) -> RpcResult<ImageFromIdResponse> {
     let image = call.core().images.get(&request.image_id).await?;
     Ok(ImageFromIdResponse {
         image_id: image.id,
@@ -200,12 +212,12 @@ async fn from_id(call: Call, request: ImageFromIdRequest) -> Answer<ImageFromIdR
     })
 }
 
-async fn delete(call: Call, request: ImageDeleteRequest) -> Answer<()> {
+async fn delete(call: Call, request: ImageDeleteRequest) -> RpcResult<()> {
     Ok(call.core().images.delete(&request.image_id).await?)
 }
 
 /// Splits `[environment/]name[:tag]` into the environment and `name:tag`.
-fn full_name<'a>(text: &'a str, environment: &'a str) -> Answer<(&'a str, String)> {
+fn full_name<'a>(text: &'a str, environment: &'a str) -> RpcResult<(&'a str, String)> {
     let (environment, name) = text.rsplit_once('/').unwrap_or((environment, text));
     let (name, tag) = name.split_once(':').unwrap_or((name, "latest"));
     check_name("Image", name)?;
@@ -213,7 +225,7 @@ fn full_name<'a>(text: &'a str, environment: &'a str) -> Answer<(&'a str, String
     Ok((environment_or_default(environment), format!("{name}:{tag}")))
 }
 
-async fn publish(call: Call, request: ImagePublishRequest) -> Answer<ImagePublishResponse> {
+async fn publish(call: Call, request: ImagePublishRequest) -> RpcResult<ImagePublishResponse> {
     let (environment, name) = full_name(&request.tag, &request.environment_name)?;
     call.core()
         .images
@@ -225,20 +237,23 @@ async fn publish(call: Call, request: ImagePublishRequest) -> Answer<ImagePublis
     })
 }
 
-async fn get_by_name(call: Call, request: ImageGetByTagRequest) -> Answer<ImageGetByTagResponse> {
+async fn get_by_name(
+    call: Call,
+    request: ImageGetByTagRequest,
+) -> RpcResult<ImageGetByTagResponse> {
     let (environment, name) = full_name(&request.tag, &request.environment_name)?;
     Ok(ImageGetByTagResponse {
         image_id: call.core().images.published(environment, &name).await?,
     })
 }
 
-async fn delete_name(call: Call, request: ImageNameDeleteRequest) -> Answer<()> {
+async fn delete_name(call: Call, request: ImageNameDeleteRequest) -> RpcResult<()> {
     let (environment, name) = full_name(&request.tag, "")?;
     Ok(call.core().images.unpublish(environment, &name).await?)
 }
 
 /// A page's token is the last name of the page before.
-async fn list_names(call: Call, request: ImageListTagsRequest) -> Answer<ImageListTagsResponse> {
+async fn list_names(call: Call, request: ImageListTagsRequest) -> RpcResult<ImageListTagsResponse> {
     let environment = environment_or_default(&request.environment_name);
     let mut names = call.core().images.list_published(environment).await?;
     names.retain(|named| {

@@ -1,5 +1,6 @@
 //! Waiting for a sandbox, asking after it and ending it.
 
+use sandlot_core::faults::Operation;
 use sandlot_core::sandbox::{Ending, Reason};
 use sandlot_proto::client::*;
 use sandlot_proto::router::{SandboxWaitUntilReadyTcrRequest, SandboxWaitUntilReadyTcrResponse};
@@ -7,24 +8,35 @@ use tonic::Status;
 
 use super::decode::within;
 use super::encode;
+use crate::grpc::Access::Functions;
 use crate::grpc::Service::{Client, Router};
-use crate::grpc::{Answer, Call, Rpcs};
+use crate::grpc::{Call, RpcResult, Rpcs};
 
 pub(super) fn register(rpcs: &mut Rpcs) {
-    rpcs.unary(Client, &["SandboxWait", "SandboxWaitV2"], wait);
+    rpcs.unary(Client, &["SandboxWait", "SandboxWaitV2"], wait)
+        .access(Functions)
+        .fault(Operation::Wait);
     rpcs.unary(
         Client,
         &["SandboxTerminate", "SandboxTerminateV2"],
         terminate,
-    );
-    rpcs.unary(Client, &["SandboxGetStatus"], status);
-    rpcs.unary(Client, &["SandboxWaitUntilReady"], until_ready);
-    rpcs.unary(Router, &["SandboxWaitUntilReady"], until_ready_on_router);
-    rpcs.unary(Client, &["TaskGetInfo"], task_info);
-    rpcs.unary(Client, &["ContainerStop"], stop_container);
+    )
+    .access(Functions)
+    .fault(Operation::Terminate);
+    rpcs.unary(Client, &["SandboxGetStatus"], status)
+        .access(Functions);
+    rpcs.unary(Client, &["SandboxWaitUntilReady"], until_ready)
+        .access(Functions);
+    rpcs.unary(Router, &["SandboxWaitUntilReady"], until_ready_on_router)
+        .access(Functions);
+    rpcs.unary(Client, &["TaskGetInfo"], task_info)
+        .access(Functions);
+    rpcs.unary(Client, &["ContainerStop"], stop_container)
+        .access(Functions)
+        .fault(Operation::Terminate);
 }
 
-async fn wait(call: Call, request: SandboxWaitRequest) -> Answer<SandboxWaitResponse> {
+async fn wait(call: Call, request: SandboxWaitRequest) -> RpcResult<SandboxWaitResponse> {
     let sandbox = call.sandbox(&request.sandbox_id).await?;
     within(request.timeout, sandbox.ended()).await;
     let metadata = encode::handle_metadata(&sandbox);
@@ -40,14 +52,17 @@ async fn wait(call: Call, request: SandboxWaitRequest) -> Answer<SandboxWaitResp
 async fn terminate(
     call: Call,
     request: SandboxTerminateRequest,
-) -> Answer<SandboxTerminateResponse> {
+) -> RpcResult<SandboxTerminateResponse> {
     let sandbox = call.sandbox(&request.sandbox_id).await?;
     let existing_result = sandbox.status().result().map(encode::result);
     sandbox.end(Ending::new(Reason::UserTerminated));
     Ok(SandboxTerminateResponse { existing_result })
 }
 
-async fn status(call: Call, request: SandboxGetStatusRequest) -> Answer<SandboxGetStatusResponse> {
+async fn status(
+    call: Call,
+    request: SandboxGetStatusRequest,
+) -> RpcResult<SandboxGetStatusResponse> {
     Ok(SandboxGetStatusResponse {
         status: Some(encode::status(
             &call.sandbox(&request.sandbox_id).await?.status(),
@@ -59,7 +74,7 @@ async fn status(call: Call, request: SandboxGetStatusRequest) -> Answer<SandboxG
 async fn until_ready(
     call: Call,
     request: SandboxWaitUntilReadyRequest,
-) -> Answer<SandboxWaitUntilReadyResponse> {
+) -> RpcResult<SandboxWaitUntilReadyResponse> {
     let ready = within(
         request.timeout,
         call.sandbox(&request.sandbox_id).await?.ready(),
@@ -74,7 +89,7 @@ async fn until_ready(
 async fn until_ready_on_router(
     call: Call,
     request: SandboxWaitUntilReadyTcrRequest,
-) -> Answer<SandboxWaitUntilReadyTcrResponse> {
+) -> RpcResult<SandboxWaitUntilReadyTcrResponse> {
     let ready = within(
         request.timeout,
         call.sandbox(&request.task_id).await?.ready(),
@@ -86,7 +101,7 @@ async fn until_ready_on_router(
     Ok(SandboxWaitUntilReadyTcrResponse { ready_at })
 }
 
-async fn task_info(call: Call, request: TaskGetInfoRequest) -> Answer<TaskGetInfoResponse> {
+async fn task_info(call: Call, request: TaskGetInfoRequest) -> RpcResult<TaskGetInfoResponse> {
     let sandbox = call.sandbox(&request.task_id).await?;
     Ok(TaskGetInfoResponse {
         app_id: sandbox.definition().app_id.clone(),
@@ -97,7 +112,7 @@ async fn task_info(call: Call, request: TaskGetInfoRequest) -> Answer<TaskGetInf
 async fn stop_container(
     call: Call,
     request: ContainerStopRequest,
-) -> Answer<ContainerStopResponse> {
+) -> RpcResult<ContainerStopResponse> {
     let sandbox = call.sandbox(&request.task_id).await?;
     match call.container() {
         // This is `stop_fetching_inputs()`.

@@ -12,13 +12,17 @@ use sandlot_proto::client::*;
 use tokio::time::Instant;
 
 use super::{decode, encode};
+use crate::grpc::Access::Functions;
 use crate::grpc::Service::Client;
-use crate::grpc::{Answer, Call, Rpcs};
+use crate::grpc::{Call, RpcResult, Rpcs};
 
 pub(super) fn register(rpcs: &mut Rpcs) {
-    rpcs.streaming(Client, &["AppGetLogs"], follow);
-    rpcs.unary(Client, &["AppFetchLogs"], fetch);
-    rpcs.unary(Client, &["AppCountLogs"], count);
+    rpcs.server_streaming(Client, &["AppGetLogs"], follow)
+        .access(Functions);
+    rpcs.unary(Client, &["AppFetchLogs"], fetch)
+        .access(Functions);
+    rpcs.unary(Client, &["AppCountLogs"], count)
+        .access(Functions);
 }
 
 /// An empty text asks for nothing.
@@ -71,7 +75,7 @@ impl Filter {
     }
 
     /// Whether nothing more can come.
-    async fn is_done(&self, core: &Arc<Core>) -> Answer<bool> {
+    async fn is_done(&self, core: &Arc<Core>) -> RpcResult<bool> {
         if !self.sandbox_id.is_empty() {
             return Ok(core
                 .sandbox(&self.sandbox_id)
@@ -127,7 +131,7 @@ fn batch(entry: &Entry) -> TaskLogsBatch {
 async fn follow(
     call: Call,
     request: AppGetLogsRequest,
-) -> Answer<impl Stream<Item = Answer<TaskLogsBatch>>> {
+) -> RpcResult<impl Stream<Item = RpcResult<TaskLogsBatch>>> {
     let filter = Arc::new(filter!(request, file_descriptor));
     let after = decode::entry_id(&request.last_entry_id);
     let deadline = Instant::now() + decode::poll_time(request.timeout);
@@ -135,7 +139,7 @@ async fn follow(
         let (core, filter) = (call.core().clone(), filter.clone());
         async move {
             let Some(mut after) = after else {
-                return Answer::Ok(None);
+                return RpcResult::Ok(None);
             };
             loop {
                 // In this order nothing slips between the three.
@@ -170,7 +174,7 @@ async fn follow(
 }
 
 /// The latest, up to the limit.
-async fn fetch(call: Call, request: AppFetchLogsRequest) -> Answer<AppFetchLogsResponse> {
+async fn fetch(call: Call, request: AppFetchLogsRequest) -> RpcResult<AppFetchLogsResponse> {
     let entries = filter!(request, source).between(
         call.core(),
         decode::time(request.since),
@@ -189,7 +193,7 @@ async fn fetch(call: Call, request: AppFetchLogsRequest) -> Answer<AppFetchLogsR
     })
 }
 
-async fn count(call: Call, request: AppCountLogsRequest) -> Answer<AppCountLogsResponse> {
+async fn count(call: Call, request: AppCountLogsRequest) -> RpcResult<AppCountLogsResponse> {
     let width = u64::from(request.bucket_secs.max(1));
     let mut buckets = BTreeMap::<u64, LogBucket>::new();
     for entry in filter!(request, source).between(

@@ -7,27 +7,36 @@ use sandlot_core::store::{RecordFilter, environment_or_default};
 use sandlot_proto::client::*;
 
 use super::{decode, encode};
+use crate::grpc::Access::Functions;
 use crate::grpc::Service::Client;
-use crate::grpc::{Answer, Call, Refusal, Rpcs};
+use crate::grpc::{Call, RpcError, RpcResult, Rpcs};
 
 const PAGE: usize = 100;
 
 pub(super) fn register(rpcs: &mut Rpcs) {
-    rpcs.unary(Client, &["SandboxGetByName"], by_name);
+    rpcs.unary(Client, &["SandboxGetByName"], by_name)
+        .access(Functions);
     rpcs.unary(
         Client,
         &["SandboxGetFromName", "SandboxGetFromNameV2"],
         from_name,
-    );
-    rpcs.unary(Client, &["SandboxSetName"], set_name);
-    rpcs.unary(Client, &["SandboxTagsSet", "SandboxTagsSetV2"], set_tags);
-    rpcs.unary(Client, &["SandboxTagsGet", "SandboxTagsGetV2"], get_tags);
-    rpcs.unary(Client, &["SandboxListPage"], list_page);
-    rpcs.unary(Client, &["SandboxList", "SandboxListV2"], list);
-    rpcs.unary(Client, &["TaskList"], list_tasks);
+    )
+    .access(Functions);
+    rpcs.unary(Client, &["SandboxSetName"], set_name)
+        .access(Functions);
+    rpcs.unary(Client, &["SandboxTagsSet", "SandboxTagsSetV2"], set_tags)
+        .access(Functions);
+    rpcs.unary(Client, &["SandboxTagsGet", "SandboxTagsGetV2"], get_tags)
+        .access(Functions);
+    rpcs.unary(Client, &["SandboxListPage"], list_page)
+        .access(Functions);
+    rpcs.unary(Client, &["SandboxList", "SandboxListV2"], list)
+        .access(Functions);
+    rpcs.unary(Client, &["TaskList"], list_tasks)
+        .access(Functions);
 }
 
-async fn named(call: &Call, request: SandboxGetByNameRequest) -> Answer<Arc<Sandbox>> {
+async fn named(call: &Call, request: SandboxGetByNameRequest) -> RpcResult<Arc<Sandbox>> {
     let app = call
         .core()
         .apps
@@ -46,7 +55,10 @@ fn entry(info: SandboxInfo) -> SandboxEntry {
     }
 }
 
-async fn by_name(call: Call, request: SandboxGetByNameRequest) -> Answer<SandboxGetByNameResponse> {
+async fn by_name(
+    call: Call,
+    request: SandboxGetByNameRequest,
+) -> RpcResult<SandboxGetByNameResponse> {
     Ok(SandboxGetByNameResponse {
         sandbox: Some(entry(encode::sandbox_info(&*named(&call, request).await?))),
     })
@@ -55,7 +67,7 @@ async fn by_name(call: Call, request: SandboxGetByNameRequest) -> Answer<Sandbox
 async fn from_name(
     call: Call,
     request: SandboxGetFromNameRequest,
-) -> Answer<SandboxGetFromNameResponse> {
+) -> RpcResult<SandboxGetFromNameResponse> {
     let SandboxGetFromNameRequest {
         sandbox_name: name,
         environment_name,
@@ -78,21 +90,21 @@ async fn from_name(
     })
 }
 
-async fn set_name(call: Call, request: SandboxSetNameRequest) -> Answer<SandboxSetNameResponse> {
+async fn set_name(call: Call, request: SandboxSetNameRequest) -> RpcResult<SandboxSetNameResponse> {
     call.core()
         .sandboxes
         .rename(&call.sandbox(&request.sandbox_id).await?, request.name)?;
     Ok(SandboxSetNameResponse {})
 }
 
-async fn set_tags(call: Call, request: SandboxTagsSetRequest) -> Answer<()> {
+async fn set_tags(call: Call, request: SandboxTagsSetRequest) -> RpcResult<()> {
     Ok(call
         .sandbox(&request.sandbox_id)
         .await?
         .set_tags(decode::tags(request.tags))?)
 }
 
-async fn get_tags(call: Call, request: SandboxTagsGetRequest) -> Answer<SandboxTagsGetResponse> {
+async fn get_tags(call: Call, request: SandboxTagsGetRequest) -> RpcResult<SandboxTagsGetResponse> {
     Ok(SandboxTagsGetResponse {
         tags: encode::tags(call.sandbox(&request.sandbox_id).await?.labels().tags),
     })
@@ -106,7 +118,7 @@ fn is_in(sandbox: &Sandbox, app_id: &str, environment: &str) -> bool {
 }
 
 /// One page, newest first.
-async fn list(call: Call, request: SandboxListRequest) -> Answer<SandboxListResponse> {
+async fn list(call: Call, request: SandboxListRequest) -> RpcResult<SandboxListResponse> {
     let (core, tags) = (call.core(), decode::tags(request.tags));
     let mut before = Some(request.before_timestamp)
         .filter(|at| *at > 0.0)
@@ -151,7 +163,10 @@ async fn list(call: Call, request: SandboxListRequest) -> Answer<SandboxListResp
     Ok(SandboxListResponse { sandboxes })
 }
 
-async fn list_page(call: Call, request: SandboxListPageRequest) -> Answer<SandboxListPageResponse> {
+async fn list_page(
+    call: Call,
+    request: SandboxListPageRequest,
+) -> RpcResult<SandboxListPageResponse> {
     let SandboxListPageRequest {
         app_id,
         tags,
@@ -161,7 +176,7 @@ async fn list_page(call: Call, request: SandboxListPageRequest) -> Answer<Sandbo
         .map(|token| token.parse())
         .transpose();
     let before_timestamp = before
-        .map_err(|_| Refusal::invalid("The page token is not one that sandlot gave."))?
+        .map_err(|_| RpcError::invalid("The page token is not one that sandlot gave."))?
         .unwrap_or_default();
     let page = list(
         call,
@@ -184,7 +199,7 @@ async fn list_page(call: Call, request: SandboxListPageRequest) -> Answer<Sandbo
     })
 }
 
-async fn list_tasks(call: Call, request: TaskListRequest) -> Answer<TaskListResponse> {
+async fn list_tasks(call: Call, request: TaskListRequest) -> RpcResult<TaskListResponse> {
     let task = |sandbox: &Arc<Sandbox>| TaskStats {
         task_id: sandbox.task_id(),
         app_id: sandbox.definition().app_id.clone(),

@@ -13,6 +13,7 @@ mod logs;
 mod lookup;
 mod mounts;
 mod network;
+mod refused;
 mod secrets;
 mod sidecars;
 mod streams;
@@ -36,6 +37,7 @@ pub(crate) fn all() -> Rpcs {
     lookup::register(&mut rpcs);
     mounts::register(&mut rpcs);
     network::register(&mut rpcs);
+    refused::register(&mut rpcs);
     secrets::register(&mut rpcs);
     sidecars::register(&mut rpcs);
     streams::register(&mut rpcs);

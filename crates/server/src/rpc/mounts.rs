@@ -9,21 +9,29 @@ use sandlot_proto::client::*;
 
 use super::decode;
 use crate::blobs;
+use crate::grpc::Access::{AllFunctions, Functions};
 use crate::grpc::Service::Client;
-use crate::grpc::{Answer, Call, Refusal, Rpcs};
+use crate::grpc::{Call, RpcError, RpcResult, Rpcs};
 
 pub(super) fn register(rpcs: &mut Rpcs) {
-    rpcs.unary(Client, &["MountBatchedCheckExistence"], check_files);
-    rpcs.unary(Client, &["MountPutFile"], put_file);
-    rpcs.unary(Client, &["MountGetOrCreate"], get_or_create);
-    rpcs.unary(Client, &["BlobCreate"], create_blob);
-    rpcs.unary(Client, &["BlobGet"], get_blob);
+    rpcs.unary(Client, &["MountBatchedCheckExistence"], check_files)
+        .access(Functions);
+    rpcs.unary(Client, &["MountPutFile"], put_file)
+        .access(Functions);
+    rpcs.unary(Client, &["MountGetOrCreate"], get_or_create)
+        .access(Functions);
+    rpcs.unary(Client, &["BlobCreate"], create_blob)
+        .access(AllFunctions)
+        .needs_direct_connection();
+    rpcs.unary(Client, &["BlobGet"], get_blob)
+        .access(AllFunctions)
+        .needs_direct_connection();
 }
 
 async fn check_files(
     call: Call,
     request: MountBatchedCheckExistenceRequest,
-) -> Answer<MountBatchedCheckExistenceResponse> {
+) -> RpcResult<MountBatchedCheckExistenceResponse> {
     let hashes = request
         .sha256_hex_hashes
         .iter()
@@ -41,7 +49,7 @@ async fn check_files(
 }
 
 /// With no data it only asks whether the file is there. An empty file has data of length zero.
-async fn put_file(call: Call, request: MountPutFileRequest) -> Answer<MountPutFileResponse> {
+async fn put_file(call: Call, request: MountPutFileRequest) -> RpcResult<MountPutFileResponse> {
     let images = &call.core().images;
     let announced = ContentHash::from_hex(&request.sha256_hex)?;
     let actual = match request.data_oneof {
@@ -56,7 +64,7 @@ async fn put_file(call: Call, request: MountPutFileRequest) -> Answer<MountPutFi
         Some(DataOneof::DataBlobId(id)) => stored_blob(&call, &id).await?,
     };
     if actual != announced {
-        return Err(Refusal::invalid(format!(
+        return Err(RpcError::invalid(format!(
             "A file has the SHA-256 {actual}, not {announced} as announced. It may have changed while it was uploaded."
         )));
     }
@@ -69,16 +77,22 @@ async fn put_file(call: Call, request: MountPutFileRequest) -> Answer<MountPutFi
 async fn get_or_create(
     call: Call,
     request: MountGetOrCreateRequest,
-) -> Answer<MountGetOrCreateResponse> {
+) -> RpcResult<MountGetOrCreateResponse> {
     let mount_id = match request.deployment_name.as_str() {
         "" => {
             call.core()
                 .images
-                .create_mount(request.files.into_iter().map(file).collect::<Answer<_>>()?)
+                .create_mount(
+                    request
+                        .files
+                        .into_iter()
+                        .map(file)
+                        .collect::<RpcResult<_>>()?,
+                )
                 .await?
         }
         _ if request.object_creation_type() != ObjectCreationType::Unspecified => {
-            return Err(Refusal::unsupported(
+            return Err(RpcError::unsupported(
                 "sandlot does not deploy named mounts. Use Image.add_local_dir.",
             ));
         }
@@ -91,9 +105,9 @@ async fn get_or_create(
 }
 
 /// The mounts that Modal supplies to every workspace.
-fn named(call: &Call, name: &str) -> Answer<String> {
+fn named(call: &Call, name: &str) -> RpcResult<String> {
     let missing = || {
-        Refusal::not_found(format!(
+        RpcError::not_found(format!(
             "Mount {} not found: sandlot has no stand-in for it.",
             quoted(name)
         ))
@@ -104,7 +118,7 @@ fn named(call: &Call, name: &str) -> Answer<String> {
         .ok_or_else(missing)
 }
 
-fn file(file: MountFile) -> Answer<sandlot_image::MountFile> {
+fn file(file: MountFile) -> RpcResult<sandlot_image::MountFile> {
     let hash = ContentHash::from_hex(&file.sha256_hex)?;
     Ok(sandlot_image::MountFile {
         path: file.filename,
@@ -113,9 +127,9 @@ fn file(file: MountFile) -> Answer<sandlot_image::MountFile> {
     })
 }
 
-async fn create_blob(call: Call, request: BlobCreateRequest) -> Answer<BlobCreateResponse> {
+async fn create_blob(call: Call, request: BlobCreateRequest) -> RpcResult<BlobCreateResponse> {
     if !u64::try_from(request.content_length).is_ok_and(|length| length <= MAX_FILE_BYTES) {
-        return Err(Refusal::invalid(format!(
+        return Err(RpcError::invalid(format!(
             "A file may have up to {} GiB.",
             MAX_FILE_BYTES >> 30
         )));
@@ -125,7 +139,7 @@ async fn create_blob(call: Call, request: BlobCreateRequest) -> Answer<BlobCreat
         .unwrap_or_default();
     let hash = ContentHash::from_hex(&hex::encode(digest));
     let hash = hash.map_err(|_| {
-        Refusal::invalid("A blob needs content_sha256_base64, the SHA-256 of its content.")
+        RpcError::invalid("A blob needs content_sha256_base64, the SHA-256 of its content.")
     })?;
     let url = blobs::upload_url(&call, &hash);
     // Python reads the lists, and JavaScript the single values.
@@ -139,7 +153,7 @@ async fn create_blob(call: Call, request: BlobCreateRequest) -> Answer<BlobCreat
     })
 }
 
-async fn get_blob(call: Call, request: BlobGetRequest) -> Answer<BlobGetResponse> {
+async fn get_blob(call: Call, request: BlobGetRequest) -> RpcResult<BlobGetResponse> {
     super::functions::check_blob_access(&call, &request.blob_id)?;
     let hash = stored_blob(&call, &request.blob_id).await?;
     Ok(BlobGetResponse {
@@ -147,7 +161,7 @@ async fn get_blob(call: Call, request: BlobGetRequest) -> Answer<BlobGetResponse
     })
 }
 
-async fn stored_blob(call: &Call, id: &str) -> Answer<ContentHash> {
+async fn stored_blob(call: &Call, id: &str) -> RpcResult<ContentHash> {
     let hash = ContentHash::from_blob_id(id)?;
     call.core().images.open_file(&hash).await?;
     Ok(hash)

@@ -17,8 +17,9 @@ use sandlot_proto::router::{
 };
 
 use super::{decode, encode};
+use crate::grpc::Access::Functions;
 use crate::grpc::Service::{Client, Router};
-use crate::grpc::{Answer, Call, Refusal, Rpcs};
+use crate::grpc::{Call, RpcError, RpcResult, Rpcs};
 
 const DEFAULT_CONNECT_PORT: u32 = 8080;
 
@@ -27,25 +28,30 @@ pub(super) fn register(rpcs: &mut Rpcs) {
         Client,
         &["SandboxGetTunnels", "SandboxGetTunnelsV2"],
         tunnels,
-    );
+    )
+    .access(Functions);
     rpcs.unary(
         Client,
         &["SandboxCreateConnectToken", "SandboxCreateConnectTokenV2"],
         connect_token,
-    );
-    rpcs.once(
+    )
+    .access(Functions);
+    rpcs.idempotent(
         Client,
         &["SandboxSetOutboundPolicy", "SandboxSetOutboundPolicyV2"],
         set_routes,
-    );
-    rpcs.once(Router, &["TaskSetNetworkAccess"], set_access);
-    rpcs.unary(Router, &["TaskSetOutboundPolicy"], set_header_replacements);
+    )
+    .access(Functions);
+    rpcs.idempotent(Router, &["TaskSetNetworkAccess"], set_access)
+        .access(Functions);
+    rpcs.unary(Router, &["TaskSetOutboundPolicy"], set_header_replacements)
+        .access(Functions);
 }
 
 async fn tunnels(
     call: Call,
     request: SandboxGetTunnelsRequest,
-) -> Answer<SandboxGetTunnelsResponse> {
+) -> RpcResult<SandboxGetTunnelsResponse> {
     let sandbox = call.sandbox(&request.sandbox_id).await?;
     let tunnels = decode::within(request.timeout, sandbox.tunnels()).await;
     let result = match tunnels {
@@ -64,20 +70,20 @@ async fn tunnels(
 async fn connect_token(
     call: Call,
     request: SandboxCreateConnectTokenRequest,
-) -> Answer<SandboxCreateConnectTokenResponse> {
+) -> RpcResult<SandboxCreateConnectTokenResponse> {
     let port = PortSpec::parse_port(request.port.unwrap_or(DEFAULT_CONNECT_PORT))?;
     let link = call.sandbox(&request.sandbox_id).await?.link().await?;
     let ConnectToken { url, token } = link.connect_token(port, &request.user_metadata).await?;
     Ok(SandboxCreateConnectTokenResponse { url, token })
 }
 
-async fn set_routes(call: Call, request: SandboxSetOutboundPolicyRequest) -> Answer<()> {
+async fn set_routes(call: Call, request: SandboxSetOutboundPolicyRequest) -> RpcResult<()> {
     let egress = from_routes(&request.outbound_policy.unwrap_or_default())?;
     let link = call.sandbox(&request.sandbox_id).await?.link().await?;
     Ok(link.set_routes(egress).await?)
 }
 
-async fn set_access(call: Call, request: TaskSetNetworkAccessRequest) -> Answer<()> {
+async fn set_access(call: Call, request: TaskSetNetworkAccessRequest) -> RpcResult<()> {
     let egress = from_access(&request.network_access.unwrap_or_default())?;
     let link = call.sandbox(&request.task_id).await?.link().await?;
     Ok(link.set_egress(egress).await?)
@@ -86,12 +92,12 @@ async fn set_access(call: Call, request: TaskSetNetworkAccessRequest) -> Answer<
 async fn set_header_replacements(
     _: Call,
     _: TaskSetExperimentalOutboundPolicyRequest,
-) -> Answer<()> {
+) -> RpcResult<()> {
     Err(no_decryption("_experimental_update_outbound_policy"))
 }
 
 /// Where a new sandbox may connect.
-pub(crate) fn egress(definition: &client::Sandbox) -> Answer<Egress> {
+pub(crate) fn egress(definition: &client::Sandbox) -> RpcResult<Egress> {
     // It has no local meaning, but Modal would refuse a bad entry.
     Allowlist::check_inbound(&definition.inbound_cidr_allowlist)?;
     let access = match &definition.network_access {
@@ -102,14 +108,14 @@ pub(crate) fn egress(definition: &client::Sandbox) -> Answer<Egress> {
     match (&definition.outbound_policy, access) {
         (None, access) => Ok(access),
         (Some(policy), Egress::Open) => from_routes(policy),
-        (Some(_), _) => Err(Refusal::invalid(
+        (Some(_), _) => Err(RpcError::invalid(
             "outbound_policy cannot be used with block_network or an outbound allowlist.",
         )),
     }
 }
 
 /// The tunnels that a new sandbox asks for.
-pub(crate) fn ports(definition: &client::Sandbox) -> Answer<Vec<PortSpec>> {
+pub(crate) fn ports(definition: &client::Sandbox) -> RpcResult<Vec<PortSpec>> {
     let Some(OpenPortsOneof::OpenPorts(open)) = &definition.open_ports_oneof else {
         return Ok(Vec::new());
     };
@@ -127,13 +133,13 @@ fn tunnel_data(tunnel: &Tunnel) -> client::TunnelData {
     }
 }
 
-fn port_spec(spec: &client::PortSpec) -> Answer<PortSpec> {
+fn port_spec(spec: &client::PortSpec) -> RpcResult<PortSpec> {
     let kind = match client::TunnelType::try_from(spec.tunnel_type.unwrap_or_default()) {
         Ok(client::TunnelType::Unspecified) if spec.unencrypted => PortKind::Unencrypted,
         Ok(client::TunnelType::Unspecified) => PortKind::Tls,
         Ok(client::TunnelType::H2) => PortKind::H2,
         Ok(client::TunnelType::H3) | Err(_) => {
-            return Err(Refusal::unsupported(
+            return Err(RpcError::unsupported(
                 "sandlot does not support h3_ports: it carries no UDP. Use h2_ports.",
             ));
         }
@@ -142,7 +148,7 @@ fn port_spec(spec: &client::PortSpec) -> Answer<PortSpec> {
     Ok(PortSpec { port, kind })
 }
 
-fn from_access(access: &client::NetworkAccess) -> Answer<Egress> {
+fn from_access(access: &client::NetworkAccess) -> RpcResult<Egress> {
     match NetworkAccessType::try_from(access.network_access_type) {
         Ok(NetworkAccessType::Unspecified | NetworkAccessType::Open) => Ok(Egress::Open),
         Ok(NetworkAccessType::Blocked) => Ok(Egress::Blocked),
@@ -156,12 +162,12 @@ fn from_access(access: &client::NetworkAccess) -> Answer<Egress> {
 }
 
 /// Only the last route can block, so the order of the others does not matter: they form a list.
-fn from_routes(policy: &client::OutboundPolicy) -> Answer<Egress> {
+fn from_routes(policy: &client::OutboundPolicy) -> RpcResult<Egress> {
     if policy.tls_decryption.is_some_and(|tls| tls.allowed) {
         return Err(no_decryption("allow_tls_decryption=True"));
     }
     let misplaced =
-        || Refusal::invalid("An outbound policy has one OutboundRoute.any(), as its last route.");
+        || RpcError::invalid("An outbound policy has one OutboundRoute.any(), as its last route.");
     let (last, routes) = policy.routes.split_last().ok_or_else(misplaced)?;
     let (mut cidrs, mut domains) = (Vec::new(), Vec::new());
     for route in routes {
@@ -195,7 +201,7 @@ fn check_plain(
     transport: i32,
     ports: &[PortRange],
     redirect: &Option<outbound_policy::Redirect>,
-) -> Answer<()> {
+) -> RpcResult<()> {
     let is_unspecified = transport == i32::from(outbound_policy::Transport::Unspecified);
     if is_unspecified && ports.is_empty() && redirect.is_none() {
         Ok(())
@@ -206,14 +212,14 @@ fn check_plain(
     }
 }
 
-fn unsupported_rule(what: &str) -> Refusal {
-    Refusal::unsupported(format!(
+fn unsupported_rule(what: &str) -> RpcError {
+    RpcError::unsupported(format!(
         "sandlot does not support {what}. Use OutboundRoute.ip, .tls and .any().block()."
     ))
 }
 
-fn no_decryption(option: &str) -> Refusal {
-    Refusal::unsupported(format!(
+fn no_decryption(option: &str) -> RpcError {
+    RpcError::unsupported(format!(
         "sandlot does not support TLS decryption, which {option} needs. \
          Allow the domain with OutboundRoute.tls, and give the sandbox its secret with secrets=."
     ))

@@ -5,15 +5,20 @@ use sandlot_core::store::{self, environment_or_default};
 use sandlot_proto::client::*;
 
 use super::{decode, encode};
+use crate::grpc::Access::Functions;
 use crate::grpc::Service::Client;
-use crate::grpc::{Answer, Call, Refusal, Rpcs};
+use crate::grpc::{Call, RpcError, RpcResult, Rpcs};
 
 pub(super) fn register(rpcs: &mut Rpcs) {
-    rpcs.once(Client, &["SecretGetOrCreate"], get_or_create);
-    rpcs.unary(Client, &["SecretGetInfo"], info);
-    rpcs.unary(Client, &["SecretUpdate"], update);
-    rpcs.once(Client, &["SecretDelete"], delete);
-    rpcs.unary(Client, &["SecretList"], list);
+    rpcs.idempotent(Client, &["SecretGetOrCreate"], get_or_create)
+        .access(Functions);
+    rpcs.unary(Client, &["SecretGetInfo"], info)
+        .access(Functions);
+    rpcs.unary(Client, &["SecretUpdate"], update)
+        .access(Functions);
+    rpcs.idempotent(Client, &["SecretDelete"], delete)
+        .access(Functions);
+    rpcs.unary(Client, &["SecretList"], list).access(Functions);
 }
 
 fn metadata(secret: &store::Object<Secret>) -> SecretMetadata {
@@ -29,7 +34,7 @@ fn metadata(secret: &store::Object<Secret>) -> SecretMetadata {
 async fn get_or_create(
     call: Call,
     request: SecretGetOrCreateRequest,
-) -> Answer<SecretGetOrCreateResponse> {
+) -> RpcResult<SecretGetOrCreateResponse> {
     let (secrets, name) = (&call.core().secrets, &request.deployment_name);
     // JavaScript makes a nameless one with no creation type.
     let secret = match decode::creation(request.object_creation_type()).filter(|_| !name.is_empty())
@@ -47,7 +52,7 @@ async fn get_or_create(
         .filter(|key| !secret.body.values.contains_key(key))
         .collect();
     if !missing.is_empty() {
-        return Err(Refusal::not_found(format!(
+        return Err(RpcError::not_found(format!(
             "Secret is missing key(s): {}",
             missing.join(", ")
         )));
@@ -58,7 +63,7 @@ async fn get_or_create(
     })
 }
 
-async fn info(call: Call, request: SecretGetInfoRequest) -> Answer<SecretGetInfoResponse> {
+async fn info(call: Call, request: SecretGetInfoRequest) -> RpcResult<SecretGetInfoResponse> {
     Ok(SecretGetInfoResponse {
         metadata: Some(metadata(
             &call.core().secrets.get(&request.secret_id).await?,
@@ -66,7 +71,7 @@ async fn info(call: Call, request: SecretGetInfoRequest) -> Answer<SecretGetInfo
     })
 }
 
-async fn update(call: Call, request: SecretUpdateRequest) -> Answer<()> {
+async fn update(call: Call, request: SecretUpdateRequest) -> RpcResult<()> {
     let changes = request
         .updates
         .into_iter()
@@ -79,7 +84,7 @@ async fn update(call: Call, request: SecretUpdateRequest) -> Answer<()> {
         .await?)
 }
 
-async fn delete(call: Call, request: SecretDeleteRequest) -> Answer<()> {
+async fn delete(call: Call, request: SecretDeleteRequest) -> RpcResult<()> {
     Ok(call
         .core()
         .secrets
@@ -89,7 +94,7 @@ async fn delete(call: Call, request: SecretDeleteRequest) -> Answer<()> {
         .map(drop)?)
 }
 
-async fn list(call: Call, request: SecretListRequest) -> Answer<SecretListResponse> {
+async fn list(call: Call, request: SecretListRequest) -> RpcResult<SecretListResponse> {
     let secrets = call
         .core()
         .secrets

@@ -1,5 +1,6 @@
 //! Sidecar containers.
 
+use sandlot_core::faults::Operation;
 use sandlot_core::sandbox::Sidecar;
 use sandlot_net::Egress;
 use sandlot_proto::client::{
@@ -8,26 +9,35 @@ use sandlot_proto::client::{
 use sandlot_proto::router::*;
 
 use super::{create, decode, encode, network};
+use crate::grpc::Access::Functions;
 use crate::grpc::Service::{Client, Router};
-use crate::grpc::{Answer, Call, Refusal, Rpcs};
+use crate::grpc::{Call, RpcError, RpcResult, Rpcs};
 
 pub(super) fn register(rpcs: &mut Rpcs) {
-    rpcs.once(Client, &["SandboxContainerCreateV2"], create_v2);
-    rpcs.once(Router, &["TaskContainerCreate"], create_v1);
-    rpcs.unary(Router, &["TaskContainerGet"], get);
-    rpcs.unary(Router, &["TaskContainerList"], list);
-    rpcs.unary(Router, &["TaskContainerWait"], wait);
-    rpcs.unary(Router, &["TaskContainerTerminate"], terminate);
+    rpcs.idempotent(Client, &["SandboxContainerCreateV2"], create_v2)
+        .access(Functions);
+    rpcs.idempotent(Router, &["TaskContainerCreate"], create_v1)
+        .access(Functions);
+    rpcs.unary(Router, &["TaskContainerGet"], get)
+        .access(Functions);
+    rpcs.unary(Router, &["TaskContainerList"], list)
+        .access(Functions);
+    rpcs.unary(Router, &["TaskContainerWait"], wait)
+        .access(Functions)
+        .fault(Operation::Wait);
+    rpcs.unary(Router, &["TaskContainerTerminate"], terminate)
+        .access(Functions)
+        .fault(Operation::Terminate);
 }
 
 async fn create_v2(
     call: Call,
     request: SandboxContainerCreateV2Request,
-) -> Answer<SandboxContainerCreateV2Response> {
+) -> RpcResult<SandboxContainerCreateV2Response> {
     let sandbox = call.sandbox(&request.sandbox_id).await?;
     let definition = request.definition.unwrap_or_default();
     if network::egress(&definition)? != Egress::Open && !sandbox.definition().block_network {
-        return Err(Refusal::unsupported(
+        return Err(RpcError::unsupported(
             "In sandlot a sidecar shares its Sandbox's network. Set the outbound rules on the Sandbox.",
         ));
     }
@@ -55,7 +65,7 @@ async fn create_v2(
 async fn create_v1(
     call: Call,
     request: TaskContainerCreateRequest,
-) -> Answer<TaskContainerCreateResponse> {
+) -> RpcResult<TaskContainerCreateResponse> {
     let definition = client::Sandbox {
         image_id: request.image_id,
         entrypoint_args: request.args,
@@ -101,7 +111,10 @@ fn info(sidecar: &Sidecar) -> TaskContainerInfo {
     }
 }
 
-async fn list(call: Call, request: TaskContainerListRequest) -> Answer<TaskContainerListResponse> {
+async fn list(
+    call: Call,
+    request: TaskContainerListRequest,
+) -> RpcResult<TaskContainerListResponse> {
     let sidecars = call.sandbox(&request.task_id).await?.sidecars();
     let containers = sidecars.iter().map(|sidecar| info(sidecar));
     Ok(TaskContainerListResponse {
@@ -111,7 +124,7 @@ async fn list(call: Call, request: TaskContainerListRequest) -> Answer<TaskConta
     })
 }
 
-async fn get(call: Call, request: TaskContainerGetRequest) -> Answer<TaskContainerGetResponse> {
+async fn get(call: Call, request: TaskContainerGetRequest) -> RpcResult<TaskContainerGetResponse> {
     let TaskContainerGetRequest {
         task_id,
         container_name,
@@ -130,7 +143,7 @@ async fn get(call: Call, request: TaskContainerGetRequest) -> Answer<TaskContain
         .into_iter()
         .rfind(|info| info.container_name == container_name);
     let found = latest.ok_or_else(|| {
-        Refusal::not_found(format!(
+        RpcError::not_found(format!(
             "Container with name '{container_name:.80}' not found."
         ))
     })?;
@@ -139,7 +152,10 @@ async fn get(call: Call, request: TaskContainerGetRequest) -> Answer<TaskContain
     })
 }
 
-async fn wait(call: Call, request: TaskContainerWaitRequest) -> Answer<TaskContainerWaitResponse> {
+async fn wait(
+    call: Call,
+    request: TaskContainerWaitRequest,
+) -> RpcResult<TaskContainerWaitResponse> {
     let sidecar = call
         .sandbox(&request.task_id)
         .await?
@@ -153,7 +169,7 @@ async fn wait(call: Call, request: TaskContainerWaitRequest) -> Answer<TaskConta
 async fn terminate(
     call: Call,
     request: TaskContainerTerminateRequest,
-) -> Answer<TaskContainerTerminateResponse> {
+) -> RpcResult<TaskContainerTerminateResponse> {
     call.sandbox(&request.task_id)
         .await?
         .sidecar(&request.container_id)?

@@ -14,18 +14,27 @@ use sandlot_proto::router::*;
 use tonic::Status;
 
 use super::{decode, encode};
+use crate::grpc::Access::Functions;
 use crate::grpc::Service::{Client, Router};
-use crate::grpc::{Answer, Call, Refusal, Rpcs, Uploads};
+use crate::grpc::{Call, RequestStream, RpcError, RpcResult, Rpcs};
 
 pub(super) fn register(rpcs: &mut Rpcs) {
-    rpcs.streaming(Router, &["TaskExecStdioRead"], read_exec);
-    rpcs.unary(Router, &["TaskExecStdinWrite"], write_exec);
-    rpcs.uploading(Router, &["TaskExecStdinWriteStream"], stream_to_exec);
-    rpcs.unary(Router, &["TaskExecStdinStatus"], stdin_status);
-    rpcs.streaming(Router, &["SandboxStdioReadV2"], read_main);
-    rpcs.unary(Router, &["SandboxStdinWriteV2"], write_main);
-    rpcs.streaming(Client, &["SandboxGetLogs"], read_main_as_text);
-    rpcs.unary(Client, &["SandboxStdinWrite"], write_main_numbered);
+    rpcs.server_streaming(Router, &["TaskExecStdioRead"], read_exec)
+        .access(Functions);
+    rpcs.unary(Router, &["TaskExecStdinWrite"], write_exec)
+        .access(Functions);
+    rpcs.client_streaming(Router, &["TaskExecStdinWriteStream"], stream_to_exec)
+        .access(Functions);
+    rpcs.unary(Router, &["TaskExecStdinStatus"], stdin_status)
+        .access(Functions);
+    rpcs.server_streaming(Router, &["SandboxStdioReadV2"], read_main)
+        .access(Functions);
+    rpcs.unary(Router, &["SandboxStdinWriteV2"], write_main)
+        .access(Functions);
+    rpcs.server_streaming(Client, &["SandboxGetLogs"], read_main_as_text)
+        .access(Functions);
+    rpcs.unary(Client, &["SandboxStdinWrite"], write_main_numbered)
+        .access(Functions);
 }
 
 fn spool(process: &Process, is_stderr: bool) -> &Arc<Spool> {
@@ -42,7 +51,7 @@ fn chunks(
     sandbox: Arc<Sandbox>,
     spool: &Arc<Spool>,
     offset: u64,
-) -> BoxStream<'static, Answer<(u64, Bytes)>> {
+) -> BoxStream<'static, RpcResult<(u64, Bytes)>> {
     let (core, target) = (call.core().clone(), sandbox.fault_target());
     let Some(limit) = core.faults.stream_limit(&target) else {
         return chunks_from(spool, offset);
@@ -67,7 +76,7 @@ fn chunks(
     split.try_flatten().boxed()
 }
 
-fn chunks_from(spool: &Arc<Spool>, offset: u64) -> BoxStream<'static, Answer<(u64, Bytes)>> {
+fn chunks_from(spool: &Arc<Spool>, offset: u64) -> BoxStream<'static, RpcResult<(u64, Bytes)>> {
     let next = |mut reader: Reader| async move {
         let offset = reader.offset();
         Ok(reader.next().await?.map(|chunk| ((offset, chunk), reader)))
@@ -78,7 +87,7 @@ fn chunks_from(spool: &Arc<Spool>, offset: u64) -> BoxStream<'static, Answer<(u6
 async fn read_exec(
     call: Call,
     request: TaskExecStdioReadRequest,
-) -> Answer<impl Stream<Item = Answer<TaskExecStdioReadResponse>>> {
+) -> RpcResult<impl Stream<Item = RpcResult<TaskExecStdioReadResponse>>> {
     let sandbox = call.sandbox(&request.task_id).await?;
     let process = sandbox.process(&request.exec_id)?;
     let spool = spool(
@@ -92,7 +101,7 @@ async fn read_exec(
 async fn read_main(
     call: Call,
     request: SandboxStdioReadV2Request,
-) -> Answer<impl Stream<Item = Answer<SandboxStdioReadV2Response>>> {
+) -> RpcResult<impl Stream<Item = RpcResult<SandboxStdioReadV2Response>>> {
     let sandbox = call.sandbox(&request.task_id).await?;
     let spool = spool(
         &sandbox.main,
@@ -111,7 +120,7 @@ async fn read_main(
 async fn read_main_as_text(
     call: Call,
     request: SandboxGetLogsRequest,
-) -> Answer<impl Stream<Item = Answer<TaskLogsBatch>>> {
+) -> RpcResult<impl Stream<Item = RpcResult<TaskLogsBatch>>> {
     let sandbox = call.sandbox(&request.sandbox_id).await?;
     let descriptor = request.file_descriptor();
     let mut offset = decode::entry_id(&request.last_entry_id);
@@ -143,7 +152,7 @@ async fn read_main_as_text(
 async fn write_exec(
     call: Call,
     request: TaskExecStdinWriteRequest,
-) -> Answer<TaskExecStdinWriteResponse> {
+) -> RpcResult<TaskExecStdinWriteResponse> {
     let process = call
         .sandbox(&request.task_id)
         .await?
@@ -161,10 +170,10 @@ async fn write_exec(
 /// A stream that breaks leaves the input open, for the client to resume.
 async fn stream_to_exec(
     call: Call,
-    mut requests: Uploads<TaskExecStdinWriteStreamRequest>,
-) -> Answer<TaskExecStdinWriteStreamResponse> {
+    mut requests: RequestStream<TaskExecStdinWriteStreamRequest>,
+) -> RpcResult<TaskExecStdinWriteStreamResponse> {
     let out_of_order =
-        || Refusal::invalid("A stream to stdin has one start, as its first message.");
+        || RpcError::invalid("A stream to stdin has one start, as its first message.");
     let Some(Payload::Start(start)) = requests
         .try_next()
         .await?
@@ -193,7 +202,7 @@ async fn stream_to_exec(
 async fn stdin_status(
     call: Call,
     request: TaskExecStdinStatusRequest,
-) -> Answer<TaskExecStdinStatusResponse> {
+) -> RpcResult<TaskExecStdinStatusResponse> {
     let (num_bytes_written, closed) = call
         .sandbox(&request.task_id)
         .await?
@@ -208,7 +217,7 @@ async fn stdin_status(
 async fn write_main(
     call: Call,
     request: SandboxStdinWriteV2Request,
-) -> Answer<SandboxStdinWriteV2Response> {
+) -> RpcResult<SandboxStdinWriteV2Response> {
     let sandbox = call.sandbox(&request.task_id).await?;
     if !request.data.is_empty() {
         sandbox.write_stdin(request.offset, &request.data).await?;
@@ -222,7 +231,7 @@ async fn write_main(
 async fn write_main_numbered(
     call: Call,
     request: client::SandboxStdinWriteRequest,
-) -> Answer<client::SandboxStdinWriteResponse> {
+) -> RpcResult<client::SandboxStdinWriteResponse> {
     let sandbox = call.sandbox(&request.sandbox_id).await?;
     sandbox
         .write_stdin_numbered(request.index, &request.input)

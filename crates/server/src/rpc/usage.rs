@@ -12,15 +12,18 @@ use sandlot_proto::client::*;
 
 use super::decode;
 use super::encode::timestamp;
+use crate::grpc::Access::Functions;
 use crate::grpc::Service::Client;
-use crate::grpc::{Answer, Call, Rpcs};
+use crate::grpc::{Call, RpcResult, Rpcs};
 
 const GIB: f64 = (1u64 << 30) as f64;
 const BASIS_POINTS: [u32; 3] = [5000, 9000, 9900];
 
 pub(super) fn register(rpcs: &mut Rpcs) {
-    rpcs.unary(Client, &["SandboxGetEvents"], events);
-    rpcs.unary(Client, &["SandboxGetStats"], stats);
+    rpcs.unary(Client, &["SandboxGetEvents"], events)
+        .access(Functions);
+    rpcs.unary(Client, &["SandboxGetStats"], stats)
+        .access(Functions);
 }
 
 struct Event {
@@ -74,7 +77,10 @@ fn connection_event(attempt: &Attempt) -> Event {
     }
 }
 
-async fn events(call: Call, request: SandboxGetEventsRequest) -> Answer<SandboxGetEventsResponse> {
+async fn events(
+    call: Call,
+    request: SandboxGetEventsRequest,
+) -> RpcResult<SandboxGetEventsResponse> {
     let record = call.sandbox(&request.sandbox_id).await?.record();
     let (times, count) = match request.query_oneof {
         Some(QueryOneof::Range(range)) => (
@@ -153,7 +159,7 @@ fn billed(spans: &[Span], reserved: f64) -> f64 {
         .sum()
 }
 
-async fn stats(call: Call, request: SandboxGetStatsRequest) -> Answer<SandboxGetStatsResponse> {
+async fn stats(call: Call, request: SandboxGetStatsRequest) -> RpcResult<SandboxGetStatsResponse> {
     let record = call.sandbox(&request.sandbox_id).await?.record();
     let start = record.created_at;
     let end = record.status.finished_at().unwrap_or_else(unix_time);

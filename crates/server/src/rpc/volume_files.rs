@@ -1,23 +1,37 @@
 //! The files of a volume. Each call serves both versions: only their uploads differ.
 
 use futures::{Stream, TryStreamExt};
+use sandlot_core::faults::Operation;
 use sandlot_core::volumes::{Content, EntryKind, Listed, NewFile};
 use sandlot_image::ContentHash;
 use sandlot_proto::client::*;
 
 use super::decode;
+use crate::grpc::Access::Functions;
 use crate::grpc::Service::Client;
-use crate::grpc::{Answer, Call, Refusal, Rpcs};
+use crate::grpc::{Call, RpcError, RpcResult, Rpcs};
 use crate::{blobs, volume_blocks};
 
 /// The messages of version 2 have the same fields as those that are named here.
 pub(super) fn register(rpcs: &mut Rpcs) {
-    rpcs.streaming(Client, &["VolumeListFiles", "VolumeListFiles2"], list);
-    rpcs.once(Client, &["VolumeRemoveFile", "VolumeRemoveFile2"], remove);
-    rpcs.once(Client, &["VolumeCopyFiles", "VolumeCopyFiles2"], copy);
-    rpcs.once(Client, &["VolumePutFiles"], put_whole);
-    rpcs.once(Client, &["VolumePutFiles2"], put_blocks);
-    rpcs.unary(Client, &["VolumeGetFile2"], get);
+    rpcs.server_streaming(Client, &["VolumeListFiles", "VolumeListFiles2"], list)
+        .access(Functions)
+        .fault(Operation::Volume);
+    rpcs.idempotent(Client, &["VolumeRemoveFile", "VolumeRemoveFile2"], remove)
+        .access(Functions)
+        .fault(Operation::Volume);
+    rpcs.idempotent(Client, &["VolumeCopyFiles", "VolumeCopyFiles2"], copy)
+        .access(Functions)
+        .fault(Operation::Volume);
+    rpcs.idempotent(Client, &["VolumePutFiles"], put_whole)
+        .access(Functions)
+        .fault(Operation::Volume);
+    rpcs.idempotent(Client, &["VolumePutFiles2"], put_blocks)
+        .access(Functions)
+        .fault(Operation::Volume);
+    rpcs.unary(Client, &["VolumeGetFile2"], get)
+        .access(Functions)
+        .fault(Operation::Volume);
 }
 
 fn entry(listed: Listed) -> FileEntry {
@@ -38,7 +52,7 @@ fn entry(listed: Listed) -> FileEntry {
 async fn list(
     call: Call,
     request: VolumeListFilesRequest,
-) -> Answer<impl Stream<Item = Answer<VolumeListFilesResponse>>> {
+) -> RpcResult<impl Stream<Item = RpcResult<VolumeListFilesResponse>>> {
     let volumes = &call.core().volumes;
     let batches = volumes
         .list_files(&request.volume_id, request.path, request.recursive)
@@ -54,21 +68,21 @@ async fn list(
     Ok(batches.try_filter_map(encode).err_into())
 }
 
-async fn remove(call: Call, request: VolumeRemoveFileRequest) -> Answer<()> {
+async fn remove(call: Call, request: VolumeRemoveFileRequest) -> RpcResult<()> {
     let volumes = &call.core().volumes;
     Ok(volumes
         .remove(&request.volume_id, request.path, request.recursive)
         .await?)
 }
 
-async fn copy(call: Call, request: VolumeCopyFilesRequest) -> Answer<()> {
+async fn copy(call: Call, request: VolumeCopyFilesRequest) -> RpcResult<()> {
     let (volumes, id) = (&call.core().volumes, &request.volume_id);
     Ok(volumes
         .copy(id, request.src_paths, request.dst_path, request.recursive)
         .await?)
 }
 
-async fn put_whole(call: Call, request: VolumePutFilesRequest) -> Answer<()> {
+async fn put_whole(call: Call, request: VolumePutFilesRequest) -> RpcResult<()> {
     let new_file = |file: MountFile| {
         Ok(NewFile {
             content: Content::Whole(ContentHash::from_hex(&file.sha256_hex)?),
@@ -80,7 +94,7 @@ async fn put_whole(call: Call, request: VolumePutFilesRequest) -> Answer<()> {
         .files
         .into_iter()
         .map(new_file)
-        .collect::<Answer<_>>()?;
+        .collect::<RpcResult<_>>()?;
     let overwrite = !request.disallow_overwrite_existing_files;
     let missing = call
         .core()
@@ -89,7 +103,7 @@ async fn put_whole(call: Call, request: VolumePutFilesRequest) -> Answer<()> {
         .await?;
     match missing.first() {
         None => Ok(()),
-        Some((_, _, hash)) => Err(Refusal::not_found(format!(
+        Some((_, _, hash)) => Err(RpcError::not_found(format!(
             "No uploaded file has the SHA-256 {hash}. Upload the batch again."
         ))),
     }
@@ -98,7 +112,7 @@ async fn put_whole(call: Call, request: VolumePutFilesRequest) -> Answer<()> {
 async fn put_blocks(
     call: Call,
     request: VolumePutFiles2Request,
-) -> Answer<VolumePutFiles2Response> {
+) -> RpcResult<VolumePutFiles2Response> {
     let hash = |block: &volume_put_files2_request::Block| {
         ContentHash::from_hex(&hex::encode(&block.contents_sha256))
     };
@@ -116,7 +130,7 @@ async fn put_blocks(
         .files
         .into_iter()
         .map(new_file)
-        .collect::<Answer<_>>()?;
+        .collect::<RpcResult<_>>()?;
     let overwrite = !request.disallow_overwrite_existing_files;
     let missing = call
         .core()
@@ -133,7 +147,7 @@ async fn put_blocks(
     })
 }
 
-async fn get(call: Call, request: VolumeGetFile2Request) -> Answer<VolumeGetFile2Response> {
+async fn get(call: Call, request: VolumeGetFile2Request) -> RpcResult<VolumeGetFile2Response> {
     let volumes = &call.core().volumes;
     let length = Some(request.len).filter(|len| *len > 0);
     let download = volumes

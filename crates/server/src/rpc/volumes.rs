@@ -3,24 +3,41 @@
 use std::sync::Arc;
 
 use sandlot_core::Error;
+use sandlot_core::faults::Operation;
 use sandlot_core::sandbox::Sandbox;
 use sandlot_core::store::{self, environment_or_default};
 use sandlot_core::volumes::{Version, Volume};
 use sandlot_proto::client::*;
 
 use super::{decode, encode};
+use crate::grpc::Access::{AllFunctions, Functions};
 use crate::grpc::Service::Client;
-use crate::grpc::{Answer, Call, Caller, Refusal, Rpcs};
+use crate::grpc::{Call, Caller, RpcError, RpcResult, Rpcs};
 
 pub(super) fn register(rpcs: &mut Rpcs) {
-    rpcs.once(Client, &["VolumeGetOrCreate"], get_or_create);
-    rpcs.unary(Client, &["VolumeGetById"], get_by_id);
-    rpcs.unary(Client, &["VolumeList"], list);
-    rpcs.unary(Client, &["VolumeHeartbeat"], heartbeat);
-    rpcs.once(Client, &["VolumeRename"], rename);
-    rpcs.once(Client, &["VolumeDelete"], delete);
-    rpcs.once(Client, &["VolumeCommit"], commit);
-    rpcs.once(Client, &["VolumeReload"], reload);
+    rpcs.idempotent(Client, &["VolumeGetOrCreate"], get_or_create)
+        .access(Functions)
+        .fault(Operation::Volume);
+    rpcs.unary(Client, &["VolumeGetById"], get_by_id)
+        .access(Functions)
+        .fault(Operation::Volume);
+    rpcs.unary(Client, &["VolumeList"], list)
+        .access(Functions)
+        .fault(Operation::Volume);
+    rpcs.unary(Client, &["VolumeHeartbeat"], heartbeat)
+        .access(Functions);
+    rpcs.idempotent(Client, &["VolumeRename"], rename)
+        .access(Functions)
+        .fault(Operation::Volume);
+    rpcs.idempotent(Client, &["VolumeDelete"], delete)
+        .access(Functions)
+        .fault(Operation::Volume);
+    rpcs.idempotent(Client, &["VolumeCommit"], commit)
+        .access(AllFunctions)
+        .fault(Operation::Volume);
+    rpcs.idempotent(Client, &["VolumeReload"], reload)
+        .access(Functions)
+        .fault(Operation::Volume);
 }
 
 fn metadata(volume: &store::Object<Volume>) -> VolumeMetadata {
@@ -38,11 +55,11 @@ fn metadata(volume: &store::Object<Volume>) -> VolumeMetadata {
 async fn get_or_create(
     call: Call,
     request: VolumeGetOrCreateRequest,
-) -> Answer<VolumeGetOrCreateResponse> {
+) -> RpcResult<VolumeGetOrCreateResponse> {
     let version = match VolumeFsVersion::try_from(request.version) {
         Ok(VolumeFsVersion::Unspecified | VolumeFsVersion::V1) => Version::V1,
         Ok(VolumeFsVersion::V2) => Version::V2,
-        Err(_) => return Err(Refusal::invalid("A Volume's version must be 1 or 2.")),
+        Err(_) => return Err(RpcError::invalid("A Volume's version must be 1 or 2.")),
     };
     let (volumes, environment) = (&call.core().volumes, &request.environment_name);
     let volume = match decode::creation(request.object_creation_type()) {
@@ -60,7 +77,7 @@ async fn get_or_create(
     })
 }
 
-async fn get_by_id(call: Call, request: VolumeGetByIdRequest) -> Answer<VolumeGetByIdResponse> {
+async fn get_by_id(call: Call, request: VolumeGetByIdRequest) -> RpcResult<VolumeGetByIdResponse> {
     let volume = call.core().volumes.get(&request.volume_id).await?;
     Ok(VolumeGetByIdResponse {
         metadata: Some(metadata(&volume)),
@@ -68,7 +85,7 @@ async fn get_by_id(call: Call, request: VolumeGetByIdRequest) -> Answer<VolumeGe
     })
 }
 
-async fn list(call: Call, request: VolumeListRequest) -> Answer<VolumeListResponse> {
+async fn list(call: Call, request: VolumeListRequest) -> RpcResult<VolumeListResponse> {
     let (environment, page) = (&request.environment_name, decode::page(request.pagination));
     let volumes = call.core().volumes.list(environment, page).await?;
     let item = |volume: store::Object<Volume>| VolumeListItem {
@@ -83,12 +100,12 @@ async fn list(call: Call, request: VolumeListRequest) -> Answer<VolumeListRespon
     })
 }
 
-async fn heartbeat(call: Call, request: VolumeHeartbeatRequest) -> Answer<()> {
+async fn heartbeat(call: Call, request: VolumeHeartbeatRequest) -> RpcResult<()> {
     call.core().volumes.heartbeat(&request.volume_id);
     Ok(())
 }
 
-async fn rename(call: Call, request: VolumeRenameRequest) -> Answer<()> {
+async fn rename(call: Call, request: VolumeRenameRequest) -> RpcResult<()> {
     Ok(call
         .core()
         .volumes
@@ -96,11 +113,11 @@ async fn rename(call: Call, request: VolumeRenameRequest) -> Answer<()> {
         .await?)
 }
 
-async fn delete(call: Call, request: VolumeDeleteRequest) -> Answer<()> {
+async fn delete(call: Call, request: VolumeDeleteRequest) -> RpcResult<()> {
     Ok(call.core().volumes.delete(&request.volume_id).await?)
 }
 
-async fn commit(call: Call, request: VolumeCommitRequest) -> Answer<VolumeCommitResponse> {
+async fn commit(call: Call, request: VolumeCommitRequest) -> RpcResult<VolumeCommitResponse> {
     let container_id = request.container_id.unwrap_or_default();
     let sandbox = calling_container(&call, "commit").await?;
     sandbox
@@ -110,12 +127,12 @@ async fn commit(call: Call, request: VolumeCommitRequest) -> Answer<VolumeCommit
     Ok(VolumeCommitResponse { skip_reload: true })
 }
 
-async fn reload(call: Call, request: VolumeReloadRequest) -> Answer<()> {
+async fn reload(call: Call, request: VolumeReloadRequest) -> RpcResult<()> {
     let sandbox = calling_container(&call, "reload").await?;
     Ok(sandbox.reload_volume(&request.volume_id).await?)
 }
 
-async fn calling_container(call: &Call, method: &str) -> Answer<Arc<Sandbox>> {
+async fn calling_container(call: &Call, method: &str) -> RpcResult<Arc<Sandbox>> {
     match call.caller() {
         Caller::Container(container) => call.sandbox(&container.sandbox_id).await,
         Caller::Owner => Err(Error::Conflict(format!(

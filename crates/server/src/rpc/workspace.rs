@@ -5,37 +5,46 @@ use sandlot_core::store::{Creation, DEFAULT_ENVIRONMENT, Object, Page, environme
 use sandlot_proto::client::*;
 
 use super::encode::WORKSPACE;
+use crate::grpc::Access::Functions;
 use crate::grpc::Service::Client;
-use crate::grpc::{Answer, Call, Refusal, Rpcs};
+use crate::grpc::{Call, RpcError, RpcResult, Rpcs};
 use crate::tokens::Scope;
 
 const BUILDER_VERSION: &str = "2025.06";
 
 pub(super) fn register(rpcs: &mut Rpcs) {
-    rpcs.unary(Client, &["ClientHello"], hello);
-    rpcs.unary(Client, &["AuthTokenGet"], auth_token);
-    rpcs.unary(Client, &["TokenInfoGet"], token_info);
-    rpcs.unary(Client, &["WorkspaceNameLookup"], name);
-    rpcs.unary(Client, &["EnvironmentGetOrCreate"], get_environment);
-    rpcs.unary(Client, &["EnvironmentList"], list_environments);
-    rpcs.once(Client, &["EnvironmentCreate"], create_environment);
-    rpcs.once(Client, &["EnvironmentDelete"], delete_environment);
+    rpcs.unary(Client, &["ClientHello"], hello)
+        .access(Functions);
+    rpcs.unary(Client, &["AuthTokenGet"], auth_token)
+        .access(Functions);
+    rpcs.unary(Client, &["TokenInfoGet"], token_info)
+        .access(Functions);
+    rpcs.unary(Client, &["WorkspaceNameLookup"], name)
+        .access(Functions);
+    rpcs.unary(Client, &["EnvironmentGetOrCreate"], get_environment)
+        .access(Functions);
+    rpcs.unary(Client, &["EnvironmentList"], list_environments)
+        .access(Functions);
+    rpcs.idempotent(Client, &["EnvironmentCreate"], create_environment)
+        .access(Functions);
+    rpcs.idempotent(Client, &["EnvironmentDelete"], delete_environment)
+        .access(Functions);
 }
 
-async fn hello(_: Call, (): ()) -> Answer<ClientHelloResponse> {
+async fn hello(_: Call, (): ()) -> RpcResult<ClientHelloResponse> {
     Ok(ClientHelloResponse {
         image_builder_version: BUILDER_VERSION.into(),
         server_warnings: Vec::new(),
     })
 }
 
-async fn auth_token(call: Call, _: AuthTokenGetRequest) -> Answer<AuthTokenGetResponse> {
+async fn auth_token(call: Call, _: AuthTokenGetRequest) -> RpcResult<AuthTokenGetResponse> {
     Ok(AuthTokenGetResponse {
         token: call.server().tokens.jwt(Scope::Session),
     })
 }
 
-async fn token_info(call: Call, _: TokenInfoGetRequest) -> Answer<TokenInfoGetResponse> {
+async fn token_info(call: Call, _: TokenInfoGetRequest) -> RpcResult<TokenInfoGetResponse> {
     Ok(TokenInfoGetResponse {
         token_id: call.server().tokens.id.clone(),
         token_name: WORKSPACE.into(),
@@ -44,14 +53,18 @@ async fn token_info(call: Call, _: TokenInfoGetRequest) -> Answer<TokenInfoGetRe
     })
 }
 
-async fn name(_: Call, (): ()) -> Answer<WorkspaceNameLookupResponse> {
+async fn name(_: Call, (): ()) -> RpcResult<WorkspaceNameLookupResponse> {
     Ok(WorkspaceNameLookupResponse {
         workspace_name: WORKSPACE.into(),
         username: WORKSPACE.into(),
     })
 }
 
-async fn environment(call: &Call, name: &str, creation: Creation) -> Answer<Object<Environment>> {
+async fn environment(
+    call: &Call,
+    name: &str,
+    creation: Creation,
+) -> RpcResult<Object<Environment>> {
     Ok(call
         .core()
         .apps
@@ -64,7 +77,7 @@ async fn environment(call: &Call, name: &str, creation: Creation) -> Answer<Obje
 async fn get_environment(
     call: Call,
     request: EnvironmentGetOrCreateRequest,
-) -> Answer<EnvironmentGetOrCreateResponse> {
+) -> RpcResult<EnvironmentGetOrCreateResponse> {
     let found = environment(&call, &request.deployment_name, Creation::IfMissing).await?;
     let settings = EnvironmentSettings {
         image_builder_version: BUILDER_VERSION.into(),
@@ -80,7 +93,7 @@ async fn get_environment(
     })
 }
 
-async fn list_environments(call: Call, (): ()) -> Answer<EnvironmentListResponse> {
+async fn list_environments(call: Call, (): ()) -> RpcResult<EnvironmentListResponse> {
     environment(&call, DEFAULT_ENVIRONMENT, Creation::IfMissing).await?;
     let item = |found: Object<Environment>| EnvironmentListItem {
         default: found.name.as_deref() == Some(DEFAULT_ENVIRONMENT),
@@ -100,15 +113,15 @@ async fn list_environments(call: Call, (): ()) -> Answer<EnvironmentListResponse
     })
 }
 
-async fn create_environment(call: Call, request: EnvironmentCreateRequest) -> Answer<()> {
+async fn create_environment(call: Call, request: EnvironmentCreateRequest) -> RpcResult<()> {
     environment(&call, &request.name, Creation::FailIfExists)
         .await
         .map(drop)
 }
 
-async fn delete_environment(call: Call, request: EnvironmentDeleteRequest) -> Answer<()> {
+async fn delete_environment(call: Call, request: EnvironmentDeleteRequest) -> RpcResult<()> {
     if environment_or_default(&request.name) == DEFAULT_ENVIRONMENT {
-        return Err(Refusal::invalid(
+        return Err(RpcError::invalid(
             "The default environment cannot be deleted.",
         ));
     }

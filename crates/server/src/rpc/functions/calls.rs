@@ -6,21 +6,28 @@ use sandlot_core::functions::{Outcome, Output, Wanted};
 use sandlot_proto::client::generic_result::GenericStatus;
 use sandlot_proto::client::*;
 
+use crate::grpc::Access::Functions;
 use crate::grpc::Service::Client;
-use crate::grpc::{Answer, Call, Rpcs};
+use crate::grpc::{Call, RpcResult, Rpcs};
 use crate::rpc::{decode, encode};
 
 pub(super) fn register(rpcs: &mut Rpcs) {
-    rpcs.once(Client, &["FunctionMap"], start);
-    rpcs.once(Client, &["FunctionPutInputs"], put_inputs);
-    rpcs.unary(Client, &["FunctionFinishInputs"], finish_inputs);
-    rpcs.unary(Client, &["FunctionGetOutputs"], get_outputs);
-    rpcs.unary(Client, &["FunctionCallFromId"], from_id);
-    rpcs.once(Client, &["FunctionCallCancel"], cancel);
+    rpcs.idempotent(Client, &["FunctionMap"], start)
+        .access(Functions);
+    rpcs.idempotent(Client, &["FunctionPutInputs"], put_inputs)
+        .access(Functions);
+    rpcs.unary(Client, &["FunctionFinishInputs"], finish_inputs)
+        .access(Functions);
+    rpcs.unary(Client, &["FunctionGetOutputs"], get_outputs)
+        .access(Functions);
+    rpcs.unary(Client, &["FunctionCallFromId"], from_id)
+        .access(Functions);
+    rpcs.idempotent(Client, &["FunctionCallCancel"], cancel)
+        .access(Functions);
 }
 
 /// The reply has no retry policy: the daemon retries, and callers see the last attempt alone.
-async fn start(call: Call, request: FunctionMapRequest) -> Answer<FunctionMapResponse> {
+async fn start(call: Call, request: FunctionMapRequest) -> RpcResult<FunctionMapResponse> {
     let inputs = &request.pipelined_inputs;
     let invocation = request.function_call_invocation_type;
     let (started, ids) = call
@@ -42,7 +49,7 @@ async fn start(call: Call, request: FunctionMapRequest) -> Answer<FunctionMapRes
 async fn put_inputs(
     call: Call,
     request: FunctionPutInputsRequest,
-) -> Answer<FunctionPutInputsResponse> {
+) -> RpcResult<FunctionPutInputsResponse> {
     let ids = call
         .core()
         .add_inputs(&request.function_call_id, payloads(&request.inputs))
@@ -53,7 +60,7 @@ async fn put_inputs(
 }
 
 /// Inputs run as they come, so their end changes nothing.
-async fn finish_inputs(call: Call, request: FunctionFinishInputsRequest) -> Answer<()> {
+async fn finish_inputs(call: Call, request: FunctionFinishInputsRequest) -> RpcResult<()> {
     call.core().functions.call(&request.function_call_id)?;
     Ok(())
 }
@@ -86,7 +93,7 @@ fn receipts(
 async fn get_outputs(
     call: Call,
     request: FunctionGetOutputsRequest,
-) -> Answer<FunctionGetOutputsResponse> {
+) -> RpcResult<FunctionGetOutputsResponse> {
     let functions = &call.core().functions;
     let asked = functions.call(&request.function_call_id)?;
     let seen = decode::entry_id(&request.last_entry_id);
@@ -116,13 +123,13 @@ async fn get_outputs(
     Ok(FunctionGetOutputsResponse {
         last_entry_id: encode::entry_id(outputs.last().map_or(seen, |last| last.number)),
         idxs: outputs.iter().map(|output| output.index).collect(),
-        outputs: outputs.into_iter().map(item).collect::<Answer<_>>()?,
+        outputs: outputs.into_iter().map(item).collect::<RpcResult<_>>()?,
         num_unfinished_inputs: unfinished.try_into().unwrap_or(i32::MAX),
     })
 }
 
 /// `retry_count` stays 0: at any other, `.map()` would drop the output.
-fn item(output: Output) -> Answer<FunctionGetOutputsItem> {
+fn item(output: Output) -> RpcResult<FunctionGetOutputsItem> {
     let failure = |status: GenericStatus, exception: String| FunctionGetOutputsItem {
         result: Some(GenericResult {
             status: status.into(),
@@ -151,7 +158,7 @@ fn item(output: Output) -> Answer<FunctionGetOutputsItem> {
 async fn from_id(
     call: Call,
     request: FunctionCallFromIdRequest,
-) -> Answer<FunctionCallFromIdResponse> {
+) -> RpcResult<FunctionCallFromIdResponse> {
     let found = call.core().functions.call(&request.function_call_id)?;
     Ok(FunctionCallFromIdResponse {
         function_call_id: request.function_call_id,
@@ -163,7 +170,7 @@ async fn from_id(
     })
 }
 
-async fn cancel(call: Call, request: FunctionCallCancelRequest) -> Answer<()> {
+async fn cancel(call: Call, request: FunctionCallCancelRequest) -> RpcResult<()> {
     Ok(call
         .core()
         .cancel_call(&request.function_call_id, request.terminate_containers)

@@ -11,8 +11,9 @@ use sandlot_proto::client::generic_result::GenericStatus;
 use sandlot_proto::client::*;
 use tonic::Status;
 
+use crate::grpc::Access::ContainersOnly;
 use crate::grpc::Service::Client;
-use crate::grpc::{Answer, Call, Refusal, Rpcs};
+use crate::grpc::{Call, RpcError, RpcResult, Rpcs};
 
 /// Heartbeats come every 15 s, and only their replies can cancel an input.
 const HEARTBEAT_HOLD: Duration = Duration::from_secs(14);
@@ -20,29 +21,28 @@ const HEARTBEAT_HOLD: Duration = Duration::from_secs(14);
 const MAX_ANSWER_BYTES: usize = 16 << 20;
 
 pub(super) fn register(rpcs: &mut Rpcs) {
-    rpcs.unary(Client, &["ContainerHello"], hello);
-    rpcs.unary(Client, &["ContainerHeartbeat"], heartbeat);
-    rpcs.unary(Client, &["FunctionGetInputs"], get_inputs);
-    rpcs.unary(Client, &["FunctionPutOutputs"], put_outputs);
-    rpcs.unary(Client, &["TaskResult"], task_result);
+    rpcs.unary(Client, &["ContainerHello"], hello)
+        .access(ContainersOnly);
+    rpcs.unary(Client, &["ContainerHeartbeat"], heartbeat)
+        .access(ContainersOnly);
+    rpcs.unary(Client, &["FunctionGetInputs"], get_inputs)
+        .access(ContainersOnly);
+    rpcs.unary(Client, &["FunctionPutOutputs"], put_outputs)
+        .access(ContainersOnly);
+    rpcs.unary(Client, &["TaskResult"], task_result)
+        .access(ContainersOnly);
 }
 
-fn container(call: &Call) -> Answer<&Container> {
-    let refusal = || {
-        Status::permission_denied(format!(
-            "Only a function's container can call {}.",
-            call.method()
-        ))
-    };
-    Ok(call.container().ok_or_else(refusal)?)
+async fn hello(_: Call, (): ()) -> RpcResult<()> {
+    Ok(())
 }
 
-async fn hello(call: Call, (): ()) -> Answer<()> {
-    container(&call).map(drop)
-}
-
-async fn heartbeat(call: Call, _: ContainerHeartbeatRequest) -> Answer<ContainerHeartbeatResponse> {
-    let cancelled = tokio::time::timeout(HEARTBEAT_HOLD, container(&call)?.cancelled_input()).await;
+async fn heartbeat(
+    call: Call,
+    _: ContainerHeartbeatRequest,
+) -> RpcResult<ContainerHeartbeatResponse> {
+    let cancelled =
+        tokio::time::timeout(HEARTBEAT_HOLD, call.calling_container()?.cancelled_input()).await;
     let event = |id| CancelInputEvent {
         input_ids: vec![id],
         ..Default::default()
@@ -53,8 +53,11 @@ async fn heartbeat(call: Call, _: ContainerHeartbeatRequest) -> Answer<Container
 }
 
 /// Whatever function the request names, a container gets the inputs of its own.
-async fn get_inputs(call: Call, _: FunctionGetInputsRequest) -> Answer<FunctionGetInputsResponse> {
-    let item = match container(&call)?.next_input().await {
+async fn get_inputs(
+    call: Call,
+    _: FunctionGetInputsRequest,
+) -> RpcResult<FunctionGetInputsResponse> {
+    let item = match call.calling_container()?.next_input().await {
         Some(input) => FunctionGetInputsItem {
             input_id: input.id,
             input: Some(FunctionInput::decode(input.payload)?),
@@ -74,8 +77,8 @@ async fn get_inputs(call: Call, _: FunctionGetInputsRequest) -> Answer<FunctionG
     })
 }
 
-async fn put_outputs(call: Call, request: FunctionPutOutputsRequest) -> Answer<()> {
-    let container = container(&call)?;
+async fn put_outputs(call: Call, request: FunctionPutOutputsRequest) -> RpcResult<()> {
+    let container = call.calling_container()?;
     for output in request.outputs {
         let item = FunctionGetOutputsItem {
             result: output.result,
@@ -89,8 +92,8 @@ async fn put_outputs(call: Call, request: FunctionPutOutputsRequest) -> Answer<(
     Ok(())
 }
 
-async fn task_result(call: Call, request: TaskResultRequest) -> Answer<()> {
-    let container = container(&call)?;
+async fn task_result(call: Call, request: TaskResultRequest) -> RpcResult<()> {
+    let container = call.calling_container()?;
     let item = FunctionGetOutputsItem {
         result: request.result,
         ..Default::default()
@@ -119,7 +122,7 @@ fn outcome(container: &Container, item: FunctionGetOutputsItem) -> Outcome {
 }
 
 /// A restricted container may download the input that it holds, and nothing else.
-pub(crate) fn check_blob_access(call: &Call, blob_id: &str) -> Answer<()> {
+pub(crate) fn check_blob_access(call: &Call, blob_id: &str) -> RpcResult<()> {
     let Some(container) = call
         .container()
         .filter(|container| container.function.is_restricted)
@@ -132,7 +135,7 @@ pub(crate) fn check_blob_access(call: &Call, blob_id: &str) -> Answer<()> {
         .transpose()?;
     match input.and_then(|input| input.args_oneof) {
         Some(ArgsOneof::ArgsBlobId(own)) if own == blob_id => Ok(()),
-        _ => Err(Refusal::from(Status::unauthenticated(
+        _ => Err(RpcError::from(Status::unauthenticated(
             "A function with restrict_modal_access=True can download only its own input.",
         ))),
     }

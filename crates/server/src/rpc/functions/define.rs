@@ -10,8 +10,9 @@ use sandlot_proto::client::function::FunctionType;
 use sandlot_proto::client::function_data::RankedFunction;
 use sandlot_proto::client::*;
 
+use crate::grpc::Access::Functions;
 use crate::grpc::Service::Client;
-use crate::grpc::{Answer, Call, Refusal, Rpcs};
+use crate::grpc::{Call, RpcError, RpcResult, Rpcs};
 use crate::rpc::{create, decode};
 
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(300);
@@ -20,16 +21,18 @@ const LONGEST_TIMEOUT_SECONDS: u32 = 86_400;
 const MAX_NAME_BYTES: usize = 1000;
 
 pub(super) fn register(rpcs: &mut Rpcs) {
-    rpcs.unary(Client, &["FunctionPrecreate"], precreate);
-    rpcs.once(Client, &["FunctionCreate"], create);
-    rpcs.unary(Client, &["FunctionGet"], get);
+    rpcs.unary(Client, &["FunctionPrecreate"], precreate)
+        .access(Functions);
+    rpcs.idempotent(Client, &["FunctionCreate"], create)
+        .access(Functions);
+    rpcs.unary(Client, &["FunctionGet"], get).access(Functions);
 }
 
 /// Functions that refer to each other need their ids before any is defined.
 async fn precreate(
     _: Call,
     request: FunctionPrecreateRequest,
-) -> Answer<FunctionPrecreateResponse> {
+) -> RpcResult<FunctionPrecreateResponse> {
     check_type(request.function_type())?;
     Ok(FunctionPrecreateResponse {
         function_id: id_or_new(request.existing_function_id)?,
@@ -44,7 +47,7 @@ async fn precreate(
     })
 }
 
-async fn create(call: Call, request: FunctionCreateRequest) -> Answer<FunctionCreateResponse> {
+async fn create(call: Call, request: FunctionCreateRequest) -> RpcResult<FunctionCreateResponse> {
     // A list of GPUs makes a definition for each, and with --ignore-gpu they are all alike.
     let ranked = request
         .function_data
@@ -56,7 +59,7 @@ async fn create(call: Call, request: FunctionCreateRequest) -> Answer<FunctionCr
         .chain(ranked.filter_map(|each| each.function))
         .next();
     let definition =
-        definition.ok_or_else(|| Refusal::invalid("The request defines no function."))?;
+        definition.ok_or_else(|| RpcError::invalid("The request defines no function."))?;
     check(&call, &definition)?;
     let function = functions::Function {
         id: id_or_new(request.existing_function_id)?,
@@ -86,7 +89,7 @@ async fn create(call: Call, request: FunctionCreateRequest) -> Answer<FunctionCr
     Ok(reply)
 }
 
-async fn get(call: Call, request: FunctionGetRequest) -> Answer<FunctionGetResponse> {
+async fn get(call: Call, request: FunctionGetRequest) -> RpcResult<FunctionGetResponse> {
     let function = call
         .core()
         .function_named(
@@ -104,21 +107,21 @@ async fn get(call: Call, request: FunctionGetRequest) -> Answer<FunctionGetRespo
     })
 }
 
-fn id_or_new(existing: String) -> Answer<String> {
+fn id_or_new(existing: String) -> RpcResult<String> {
     let is_id = |rest: &str| rest.len() == 22 && rest.chars().all(|c| c.is_ascii_alphanumeric());
     match decode::given(existing) {
         None => Ok(ids::new("fu")),
         Some(id) if id.strip_prefix("fu-").is_some_and(is_id) => Ok(id),
-        Some(id) => Err(Refusal::invalid(format!(
+        Some(id) => Err(RpcError::invalid(format!(
             "{} is not the id of a function.",
             quoted(&id)
         ))),
     }
 }
 
-fn check_type(kind: FunctionType) -> Answer<()> {
+fn check_type(kind: FunctionType) -> RpcResult<()> {
     if kind == FunctionType::Generator {
-        return Err(Refusal::unsupported(
+        return Err(RpcError::unsupported(
             "sandlot does not support generator functions. Return a list.",
         ));
     }
@@ -126,20 +129,20 @@ fn check_type(kind: FunctionType) -> Answer<()> {
 }
 
 /// What the field table cannot say, because it depends on a value.
-fn check(call: &Call, definition: &Function) -> Answer<()> {
+fn check(call: &Call, definition: &Function) -> RpcResult<()> {
     check_type(definition.function_type())?;
     if definition.max_concurrent_inputs > 1 {
-        return Err(Refusal::unsupported(
+        return Err(RpcError::unsupported(
             "sandlot does not support concurrent inputs (@modal.concurrent). Raise max_containers.",
         ));
     }
     if definition.timeout_secs.max(definition.startup_timeout_secs) > LONGEST_TIMEOUT_SECONDS {
-        return Err(Refusal::invalid(
+        return Err(RpcError::invalid(
             "A function's timeout and startup_timeout can be at most 86400s.",
         ));
     }
     if definition.function_name.len() > MAX_NAME_BYTES {
-        return Err(Refusal::invalid(
+        return Err(RpcError::invalid(
             "A function's name can have at most 1000 bytes.",
         ));
     }

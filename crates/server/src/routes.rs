@@ -7,11 +7,11 @@ use axum::extract::State;
 use http::HeaderMap;
 
 use crate::Server;
-use crate::failure::Failure;
 use crate::grpc::Caller;
+use crate::http_error::HttpError;
 
 /// A function's container gets none of those that are the owner's alone.
-pub(crate) fn routes(server: Arc<Server>, caller: &Caller) -> Router {
+pub(crate) fn all(server: Arc<Server>, caller: &Caller) -> Router {
     let mut routes = crate::blobs::routes().merge(crate::volume_blocks::routes());
     if matches!(caller, Caller::Owner) {
         routes = routes
@@ -21,11 +21,11 @@ pub(crate) fn routes(server: Arc<Server>, caller: &Caller) -> Router {
     routes.fallback(no_route).with_state(server)
 }
 
-async fn no_route(State(server): State<Arc<Server>>, headers: HeaderMap) -> Failure {
+async fn no_route(State(server): State<Arc<Server>>, headers: HeaderMap) -> HttpError {
     if server.tokens.admit(&headers) {
-        Failure::not_found("sandlot has no such route.")
+        HttpError::not_found("sandlot has no such route.")
     } else {
-        Failure::unauthenticated(
+        HttpError::unauthenticated(
             "The token is missing or wrong. `sandlot env` prints this daemon's.",
         )
     }

@@ -8,16 +8,16 @@ use sandlot_core::Error;
 use sandlot_core::faults::Code;
 use serde_json::json;
 
-pub(crate) type Answer<T> = Result<T, Failure>;
+pub(crate) type HttpResult<T> = Result<T, HttpError>;
 
 #[derive(Debug)]
-pub(crate) struct Failure {
+pub(crate) struct HttpError {
     status: StatusCode,
     code: &'static str,
     message: String,
 }
 
-impl Failure {
+impl HttpError {
     pub fn new(status: StatusCode, code: &'static str, message: impl Into<String>) -> Self {
         Self {
             status,
@@ -62,7 +62,7 @@ impl Failure {
     }
 }
 
-impl From<Error> for Failure {
+impl From<Error> for HttpError {
     fn from(error: Error) -> Self {
         let code = match &error {
             Error::Invalid(_) => Code::InvalidArgument,
@@ -79,13 +79,13 @@ impl From<Error> for Failure {
     }
 }
 
-impl From<sandlot_image::Error> for Failure {
+impl From<sandlot_image::Error> for HttpError {
     fn from(error: sandlot_image::Error) -> Self {
         Error::from(error).into()
     }
 }
 
-impl IntoResponse for Failure {
+impl IntoResponse for HttpError {
     fn into_response(self) -> Response {
         let body = json!({"error": {"code": self.code, "message": self.message}});
         let mut response = (self.status, Json(body)).into_response();

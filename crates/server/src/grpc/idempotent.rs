@@ -1,4 +1,4 @@
-//! Answers to calls that make something, kept so that a retry makes nothing twice.
+//! Replies to calls that make something, kept so that a retry makes nothing twice.
 
 use std::collections::{HashMap, VecDeque};
 
@@ -7,27 +7,28 @@ use futures::FutureExt;
 use futures::future::{BoxFuture, Shared};
 use parking_lot::Mutex;
 use sha2::{Digest, Sha256};
+use tracing::Instrument;
 
-use super::{Answer, Call, wire};
+use super::{Call, RpcResult, wire};
 use crate::tokens::header;
 
 /// Retries come within seconds.
-const REMEMBERED: usize = 4096;
+const CAPACITY: usize = 4096;
 
-type Work = BoxFuture<'static, Answer<Bytes>>;
+type Work = BoxFuture<'static, RpcResult<Bytes>>;
 type Key = [u8; 32];
 
 #[derive(Default)]
-pub(super) struct Remembered(Mutex<Answers>);
+pub(super) struct ReplyCache(Mutex<Replies>);
 
 #[derive(Default)]
-struct Answers {
+struct Replies {
     by_key: HashMap<Key, Shared<Work>>,
     /// Oldest first.
     order: VecDeque<Key>,
 }
 
-impl Remembered {
+impl ReplyCache {
     pub fn run(&self, call: &Call, request: &[u8], work: Work) -> Shared<Work> {
         match key(call, request) {
             Some(key) => self.0.lock().find_or_start(key, work),
@@ -36,18 +37,18 @@ impl Remembered {
     }
 }
 
-impl Answers {
+impl Replies {
     fn find_or_start(&mut self, key: Key, work: Work) -> Shared<Work> {
         // A failure made nothing, and its retry deserves a new try.
-        let stands = |answer: &&Shared<Work>| !matches!(answer.peek(), Some(Err(_)));
-        if let Some(answer) = self.by_key.get(&key).filter(stands) {
+        let is_reusable = |answer: &&Shared<Work>| !matches!(answer.peek(), Some(Err(_)));
+        if let Some(answer) = self.by_key.get(&key).filter(is_reusable) {
             return answer.clone();
         }
         let answer = start(work);
         if self.by_key.insert(key, answer.clone()).is_none() {
             self.order.push_back(key);
         }
-        if self.order.len() > REMEMBERED
+        if self.order.len() > CAPACITY
             && let Some(oldest) = self.order.pop_front()
         {
             self.by_key.remove(&oldest);
@@ -71,7 +72,7 @@ fn key(call: &Call, request: &[u8]) -> Option<Key> {
 }
 
 fn start(work: Work) -> Shared<Work> {
-    let task = tokio::spawn(work);
+    let task = tokio::spawn(work.in_current_span());
     async { task.await.map_err(sandlot_core::Error::from)? }
         .boxed()
         .shared()
@@ -83,7 +84,7 @@ mod tests {
 
     #[tokio::test]
     async fn a_retry_gets_the_first_answer_until_4096_other_calls_have_come() {
-        let mut answers = Answers::default();
+        let mut answers = Replies::default();
         let mut run = |number: u16, answer: &'static str| {
             let mut key = Key::default();
             key[..2].copy_from_slice(&number.to_be_bytes());

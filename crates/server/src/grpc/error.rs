@@ -6,12 +6,12 @@ use tonic::{Code, Status};
 /// The text travels in a header, and clients drop a connection whose headers are too large.
 const MAX_TEXT_BYTES: usize = 2500;
 
-pub(crate) type Answer<T> = Result<T, Refusal>;
+pub(crate) type RpcResult<T> = Result<T, RpcError>;
 
 #[derive(Debug, Clone)]
-pub(crate) struct Refusal(Status);
+pub(crate) struct RpcError(Status);
 
-impl Refusal {
+impl RpcError {
     pub fn invalid(text: impl Into<String>) -> Self {
         Error::Invalid(text.into()).into()
     }
@@ -26,7 +26,7 @@ impl Refusal {
 }
 
 /// It is cut here, because a refusal may be remembered for a retry.
-impl From<Status> for Refusal {
+impl From<Status> for RpcError {
     fn from(status: Status) -> Self {
         let text = status.message();
         if text.len() <= MAX_TEXT_BYTES {
@@ -37,13 +37,13 @@ impl From<Status> for Refusal {
     }
 }
 
-impl From<Refusal> for Status {
-    fn from(Refusal(status): Refusal) -> Self {
+impl From<RpcError> for Status {
+    fn from(RpcError(status): RpcError) -> Self {
         status
     }
 }
 
-impl From<Error> for Refusal {
+impl From<Error> for RpcError {
     fn from(error: Error) -> Self {
         let code = match &error {
             Error::Invalid(_) => Code::InvalidArgument,
@@ -58,19 +58,19 @@ impl From<Error> for Refusal {
     }
 }
 
-impl From<sandlot_image::Error> for Refusal {
+impl From<sandlot_image::Error> for RpcError {
     fn from(error: sandlot_image::Error) -> Self {
         Error::from(error).into()
     }
 }
 
-impl From<sandlot_net::Error> for Refusal {
+impl From<sandlot_net::Error> for RpcError {
     fn from(error: sandlot_net::Error) -> Self {
         Error::from(error).into()
     }
 }
 
-impl From<prost::DecodeError> for Refusal {
+impl From<prost::DecodeError> for RpcError {
     fn from(error: prost::DecodeError) -> Self {
         Self::invalid(format!("The request is malformed: {error}"))
     }

@@ -9,7 +9,6 @@ import time
 from contextlib import ExitStack
 from pathlib import Path
 
-import enclosure
 import functions
 import images
 import network
@@ -17,16 +16,19 @@ import scale
 import speed
 import table
 from frame import Bench, Row
+from support import enclosure
 
 ROWS: dict[str, Row] = {
     "start": speed.start,
     "exec": speed.exec_round_trip,
     "burst": speed.burst,
+    "cycles": speed.cycles,
     "run": speed.run_true,
     "stdout": speed.stdout,
     "network": network.throughput,
     "functions": functions.calls,
     "idle": scale.idle,
+    "busy": scale.busy,
     "history": scale.history,
     "image-size": images.size,
     "pull": images.pull,

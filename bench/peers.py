@@ -41,7 +41,7 @@ _ENV = dict(os.environ)
 
 
 class Peers:
-    """Each method gives a command to time. All state lies in `folder`."""
+    """Most methods give a command to time. All state lies in `folder`."""
 
     def __init__(self, folder: Path, cleanup: ExitStack):
         self._folder, self._cleanup = folder / "peers", cleanup
@@ -69,6 +69,13 @@ class Peers:
         quietly(*self._crun, "run", "--detach", "--bundle", self._bundle(SLEEP), name)
         self._cleanup.callback(quietly, *self._crun, "delete", "--force", name)
         return [*self._crun, "exec", name, TRUE]
+
+    def crun_cycle(self) -> None:
+        """Starts a container, runs a command in it, and removes it."""
+        name = unique()
+        finish(start([*self._crun, "run", "--detach", "--bundle", self._bundle(SLEEP), name]))
+        finish(start([*self._crun, "exec", name, TRUE]))
+        finish(start([*self._crun, "delete", "--force", name]))
 
     def podman_run(self) -> list[str]:
         return [*self._podman_start(), TRUE]

@@ -1,8 +1,9 @@
-"""What many sandboxes cost, when they are idle and when they are long gone."""
+"""What many sandboxes cost, when they are idle, busy or long gone."""
 
 import sqlite3
 import time
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from functools import partial
 from pathlib import Path
@@ -18,21 +19,22 @@ from support.thin import CLIENT, ThinGrpc
 
 # Longer than the daemon keeps a spare thread.
 SETTLING_SECONDS = 12
+CLIENTS = 10
 NONE = "the same with none"
 
 
 def idle(bench: Bench) -> Iterator[Line]:
-    count, empty, crowded = bench.size(1000, quick=20), Rig(bench), Rig(bench)
+    count, empty, crowded = bench.size(5000, quick=20), Rig(bench), Rig(bench)
     pid = crowded.daemon.pid
     probes = {each: rig.start(each.client) for each in (empty, crowded)}
     time.sleep(SETTLING_SECONDS)
-    memory, threads = _memory_kib(pid), usage.status(pid, "Threads")
+    memory, threads = _memory_kib(), usage.status(pid, "Threads")
     for _ in range(count):
         rig.start(crowded.client)
     time.sleep(SETTLING_SECONDS)
 
-    work = "An idle sandbox: PSS of init and its share of the daemon"
-    yield Line(work, Figure("", [(_memory_kib(pid) - memory) / count], "KiB"), at_most=1024)
+    work = "An idle sandbox, kernel memory included"
+    yield Line(work, Figure("", [(_memory_kib() - memory) / count], "KiB"), at_most=500)
     many = f"{count:,} idle sandboxes"
     seconds, used, counts = bench.size(30, quick=1), usage.cpu_seconds(pid), []
     for _ in range(seconds):
@@ -54,8 +56,37 @@ def idle(bench: Bench) -> Iterator[Line]:
     yield Line(f"{many}: exec", ours, alone, at_most=1.5)
 
 
-def _memory_kib(daemon: int) -> int:
-    return sum(map(usage.proportional_kib, [daemon, *usage.descendants(daemon)]))
+def _memory_kib() -> int:
+    """All that the machine's processes and its kernel hold, but for the cache of files."""
+    sizes = dict(line.split()[:2] for line in Path("/proc/meminfo").read_text().splitlines())
+    kinds = ("AnonPages", "Shmem", "Slab", "KernelStack", "PageTables", "Percpu")
+    return sum(int(sizes[f"{kind}:"]) for kind in kinds)
+
+
+def busy(bench: Bench) -> Iterator[Line]:
+    many, few, seconds = bench.size(300, quick=20), bench.size(30, quick=10), bench.size(15, quick=3)
+    ours, other = (_cpu_of_a_command(Rig(bench), count, seconds) for count in (many, few))
+    work = f"{many} sandboxes with a command each second: the daemon's CPU for one"
+    yield Line(work, Figure("", [ours]), Figure(f"the same with {few}", [other]), at_most=1.2)
+
+
+def _cpu_of_a_command(ours: Rig, count: int, seconds: int) -> float:
+    """In milliseconds. The commands are spread evenly over each second."""
+    sandboxes = [rig.start(ours.client) for _ in range(count)]
+    clients = [ours.new_client() for _ in range(CLIENTS)]
+    started, used = time.monotonic(), usage.cpu_seconds(ours.daemon.pid)
+
+    def send(first: int) -> None:
+        for command in range(first, count * seconds, CLIENTS):
+            time.sleep(max(0, started + command / count - time.monotonic()))
+            clients[first].exec(sandboxes[command % count], peers.TRUE)
+
+    with ThreadPoolExecutor(CLIENTS) as threads:
+        list(threads.map(send, range(CLIENTS)))
+    used = usage.cpu_seconds(ours.daemon.pid) - used
+    for sandbox_id in sandboxes:
+        clients[0].terminate(sandbox_id)
+    return used / (count * seconds) * 1000
 
 
 def history(bench: Bench) -> Iterator[Line]:

@@ -1,7 +1,7 @@
 """How long it takes to start, to run a command and to deliver output."""
 
 import subprocess
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
@@ -26,10 +26,10 @@ def start(bench: Bench) -> Iterator[Line]:
         },
     )
     work = "Create to first result, thin client"
-    yield Line(work, thin, bubblewrap, at_most=1.5)
+    yield Line(work, thin, bubblewrap, at_most=1)
     yield Line(work, thin, crun, at_most=0.5)
     yield Line(work, thin, podman)
-    yield Line("Create to first result, Python SDK", sdk, bubblewrap, at_most=3)
+    yield Line("Create to first result, Python SDK", sdk, bubblewrap, at_most=2)
 
 
 def exec_round_trip(bench: Bench) -> Iterator[Line]:
@@ -67,7 +67,20 @@ def burst(bench: Bench) -> Iterator[Line]:
 
     rivals = {"sandlot": sandboxes, f"{count} `crun run` at once": containers}
     thin, crun = in_turn(bench.size(7, quick=1), rivals)
-    yield Line(f"{count} starts at once", thin, crun, at_most=0.5)
+    yield Line(f"{count} starts at once", thin, crun, at_most=0.45)
+
+
+def cycles(bench: Bench) -> Iterator[Line]:
+    """With no pause between them, work done ahead of a start or after an end is paid for too."""
+    count, ours = bench.size(1000, quick=10), Rig(bench)
+
+    def each(name: str, cycle: Callable[[], object]) -> Figure:
+        cycle()
+        return Figure(name, [milliseconds(lambda: [cycle() for _ in range(count)]) / 1000], "s")
+
+    thin = each("sandlot", lambda: ours.client.terminate(rig.start(ours.client)))
+    crun = each("the same with crun", ours.peers.crun_cycle)
+    yield Line(f"{count:,} cycles of create, exec and terminate", thin, crun, at_most=0.5)
 
 
 def run_true(bench: Bench) -> Iterator[Line]:
@@ -115,5 +128,5 @@ def stdout(bench: Bench) -> Iterator[Line]:
         "a plain pipe": lambda: mebibytes / milliseconds(through_pipe) * 1000,
     }
     thin, pipe = in_turn(bench.size(3, quick=1), rivals, unit="MiB/s")
-    yield Line(f"{mebibytes:,} MiB of stdout, thin client", thin, pipe, at_least=0.25)
+    yield Line(f"{mebibytes:,} MiB of stdout, thin client", thin, pipe, at_least=0.4)
     yield Line("The daemon's peak growth meanwhile", Figure("", [max(growth)], "MiB"), at_most=64)

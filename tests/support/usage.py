@@ -8,16 +8,8 @@ from pathlib import Path
 
 def status(pid: int, field: str) -> int:
     """A number of /proc/PID/status. Sizes are in KiB."""
-    return _number(Path(f"/proc/{pid}/status"), field)
-
-
-def proportional_kib(pid: int) -> int:
-    return _number(Path(f"/proc/{pid}/smaps_rollup"), "Pss")
-
-
-def _number(path: Path, field: str) -> int:
-    found = re.search(rf"^{field}:\s+(\d+)", path.read_text(), re.MULTILINE)
-    assert found, f"{path} has no {field}"
+    found = re.search(rf"^{field}:\s+(\d+)", Path(f"/proc/{pid}/status").read_text(), re.MULTILINE)
+    assert found, f"process {pid} has no {field}"
     return int(found[1])
 
 

@@ -1,7 +1,7 @@
 """On a host with cgroup v1, runs a command in cgroups that it sees as the roots.
 
 crun refuses v1 beside a v2 tree that holds a controller, and makes its groups at the root of each
-hierarchy, outside our own. In here it can do neither. sandlot is measured in the same place.
+hierarchy, outside our own. In here it can do neither.
 """
 
 import os
@@ -9,11 +9,12 @@ import subprocess
 from contextlib import ExitStack
 from pathlib import Path
 
-from support import REPO, wait_until
+from support.environment import REPO
 from support.identity import remove_cgroup
+from support.processes import wait_until
 
 CGROUPS = Path("/sys/fs/cgroup")
-INSIDE = "BENCH_ENCLOSED"
+INSIDE = "CGROUPS_ENCLOSED"
 
 
 def is_needed() -> bool:
@@ -42,7 +43,7 @@ def run(command: list[str]) -> int:
 
 
 def _make_child(parent: Path, cleanup: ExitStack) -> Path:
-    group = parent / f"sandlot-bench-{os.getpid()}"
+    group = parent / f"sandlot-enclosure-{os.getpid()}"
     group.mkdir()
     cleanup.callback(wait_until, lambda: remove_cgroup(group), f"{group} to empty")
     # A new cpuset has no CPUs, and takes no process until it does.

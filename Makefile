@@ -4,6 +4,7 @@ export OLD_SDKS := 1.6.1 1.4.3 1.3.2
 PREFIX ?= $(HOME)/.local
 DIST ?= dist
 PROFILE ?= release
+ARCH ?= x86_64
 # Tests mostly wait, so this suits two cores too.
 WORKERS ?= 4
 
@@ -14,10 +15,13 @@ export SANDLOT_BIN := $(TARGET)/debug/sandlot
 export SANDLOT_AGENT_TARGET_DIR ?= $(TARGET)/embedded
 # Without cached bytecode, each worker of each run would rewrite every test's asserts.
 unexport PYTHONDONTWRITEBYTECODE
+# It is another version of Rust, so it shares no build with the usual one.
+ARM64_CARGO := CARGO_TARGET_DIR=$(TARGET)/arm64 SANDLOT_AGENT_TARGET_DIR=$(TARGET)/arm64/embedded \
+	scripts/cross aarch64 cargo
 PYTEST_FLAGS := -q -n $(WORKERS) --dist loadfile --durations 5
 
-.PHONY: help release install wheel demo test test-full bench soak lint format
-.PHONY: setup build style docs
+.PHONY: help release install wheel dist demo test test-full test-arm64 bench soak lint format
+.PHONY: setup build style docs check-arm64 check-fuzz
 .NOTPARALLEL:
 
 help: ## List the targets
@@ -38,9 +42,19 @@ wheel: ## Put a wheel with the binary and the pytest plugin in DIST, by default 
 	scripts/notices >NOTICE-THIRD-PARTY
 	.build/maturin/bin/maturin build --locked --profile $(PROFILE) --out "$(DIST)"
 
+dist: ## Put a wheel and a plain binary for ARCH, x86_64 or aarch64, in DIST; they need glibc 2.17
+	@scripts/setup build wheel
+	scripts/notices >NOTICE-THIRD-PARTY
+	scripts/cross $(ARCH) .build/maturin/bin/maturin build --locked --ignore-rust-version \
+		--release --target $(ARCH)-unknown-linux-gnu --compatibility manylinux_2_17 --out "$(DIST)"
+	tar --create --gzip --file "$(DIST)/sandlot-$(ARCH)-linux.tar.gz" --owner 0 --group 0 \
+		LICENSE NOTICE NOTICE-THIRD-PARTY -C $(TARGET)/$(ARCH)-unknown-linux-gnu/release sandlot
+
 demo: ## Show the main job, and four ways for a sandbox to fail
-	@scripts/setup build demo
-	@cargo build --locked
+	@echo "The first run takes about 7 minutes on two cores, mostly to compile. Later ones take seconds."
+	@scripts/setup build
+	@# Set-up mostly waits for downloads, so the build runs beside it.
+	@scripts/setup demo & cargo build --locked && wait $$!
 	@$(VENV)/python examples/demo.py $(SANDLOT_BIN) run --home .build/home --fresh
 
 build: ## Build the debug binary and the unit tests
@@ -50,7 +64,7 @@ test: ## Unit tests, and the quick end-to-end tests on the newest SDK
 	@scripts/setup build test
 	@$(MAKE) --no-print-directory build
 	cargo test --locked --workspace --quiet
-	$(VENV)/pytest $(PYTEST_FLAGS) -m "not slow"
+	$(VENV)/pytest $(PYTEST_FLAGS) -m "not slow" $(TEST_FLAGS)
 
 test-full: ## The slow tests, and tests/sdk on the V1 backend and on each older SDK
 	@scripts/setup build test-full
@@ -61,6 +75,22 @@ test-full: ## The slow tests, and tests/sdk on the V1 backend and on each older 
 		.build/modal-$$version/bin/pytest $(PYTEST_FLAGS) tests/sdk || exit; \
 	done
 	$(VENV)/pytest -q tests/install
+
+test-arm64: ## Cross-build, and run `doctor` and the main job in an emulated arm64 guest
+	@scripts/setup test arm64-guest
+	$(ARM64_CARGO) build --locked --ignore-rust-version
+	SANDLOT_BIN=$(TARGET)/arm64/aarch64-unknown-linux-gnu/debug/sandlot \
+		$(VENV)/pytest -q tests/arm64
+
+check-arm64: ## Check that the code compiles for arm64
+	$(ARM64_CARGO) check --locked --ignore-rust-version
+
+check-fuzz: ## Check that the fuzz targets compile
+	@scripts/setup fuzz
+	@# Starting from our lock file gives them the versions that the binary has.
+	cp Cargo.lock fuzz/Cargo.lock
+	cargo fmt --manifest-path fuzz/Cargo.toml --check
+	cargo clippy --manifest-path fuzz/Cargo.toml --target-dir $(TARGET) -- --deny warnings
 
 bench: release ## Measure sandlot beside bubblewrap, crun, podman and slirp4netns; needs root
 	@scripts/setup bench

@@ -4,6 +4,7 @@ Importing `support` cuts this process off from every server. A daemon fixture th
 """
 
 import fcntl
+import os
 from contextlib import ExitStack
 
 import pytest
@@ -19,10 +20,39 @@ def pytest_collection_modifyitems(config, items):
     items[:] = filter(applies, items)
 
 
-def pytest_terminal_summary(terminalreporter):
-    if missing := [mode for mode in Identity if mode not in available_identities()]:
+# The identity modes in which a test has passed.
+_covered: set[str] = set()
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    report = yield
+    # A report is all that an xdist worker sends back.
+    report.identity = str(getattr(item, "funcargs", {}).get("identity", ""))
+    return report
+
+
+def pytest_runtest_logreport(report):
+    if report.when == "call" and report.passed:
+        _covered.add(report.identity)
+
+
+def pytest_addoption(parser):
+    help = "fail unless tests passed in each identity mode"
+    parser.addoption("--every-identity", action="store_true", help=help)
+
+
+def pytest_sessionfinish(session):
+    is_worker = "PYTEST_XDIST_WORKER" in os.environ
+    if session.config.option.every_identity and not is_worker and not _covered >= set(Identity):
+        session.exitstatus = session.exitstatus or pytest.ExitCode.TESTS_FAILED
+
+
+def pytest_terminal_summary(terminalreporter, config):
+    covered = _covered if config.option.every_identity else available_identities()
+    if missing := [mode for mode in Identity if mode not in covered]:
         modes = ", ".join(missing)
-        terminalreporter.write_line(f"Identity modes not covered, as they need root: {modes}")
+        terminalreporter.write_line(f"Identity modes not covered (root covers all): {modes}")
 
 
 @pytest.fixture

@@ -30,6 +30,8 @@ fn main() {
     let status = Command::new(variable("CARGO"))
         .current_dir(&workspace)
         .args(["build", "--locked", "--package", "sandlot-agent"])
+        // The outer cargo has made that check, or was told not to.
+        .arg("--ignore-rust-version")
         // Without `--target` the flag below would reach procedural macros, which cannot be static.
         .args(["--profile", profile, "--target", &target])
         .env("CARGO_ENCODED_RUSTFLAGS", "-Ctarget-feature=+crt-static")

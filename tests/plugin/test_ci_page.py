@@ -1,4 +1,4 @@
-"""What docs/ci.md gives to copy."""
+"""What docs/ci.md gives to copy, and our own release workflow."""
 
 import re
 
@@ -17,6 +17,11 @@ def test_actionlint_accepts_the_workflow():
     (workflow,) = examples("yaml")
     actionlint = BUILD_DIR / "actionlint/bin/actionlint"
     assert run([actionlint, "-"], input=workflow, env=base_env()).out == ""
+
+
+def test_actionlint_accepts_the_release_workflow():
+    workflow = REPO / ".github/workflows/release.yml"
+    assert run([BUILD_DIR / "actionlint/bin/actionlint", workflow], env=base_env()).out == ""
 
 
 def test_the_vitest_setup_runs_its_test(host):

@@ -1,4 +1,4 @@
-"""A Debian guest under QEMU, with cgroup v2 and systemd, which scripts/guest-image builds.
+"""A Debian guest under QEMU, with cgroup v2.
 
 Emulation is slow, so only sandlot runs in the guest. The tests and the SDK stay outside, and reach
 each daemon through a forwarded port. The guest itself can reach nothing.
@@ -13,6 +13,7 @@ import socket
 import subprocess
 import tempfile
 from contextlib import ExitStack
+from dataclasses import dataclass
 from pathlib import Path
 
 from support.busybox import BUSYBOX, busybox_tar
@@ -21,14 +22,12 @@ from support.environment import BINARY, BUILD_DIR, base_env
 from support.identity import Identity
 from support.processes import Result, wait_until
 
-IMAGE = BUILD_DIR / "guest"
 MEMORY_MIB = 384
 
 # Without `norandmaps`, each run of a program lies elsewhere and has to be translated again.
 _KERNEL_OPTIONS = (
-    "root=/dev/nvme0n1 rw console=ttyS0 quiet net.ifnames=0 systemd.unit=tests.service"
+    "root=/dev/nvme0n1 rw quiet net.ifnames=0"
     " norandmaps mitigations=off no_timer_check init_on_alloc=0 cryptomgr.notests audit=0"
-    " systemd.default_timeout_start_sec=600"
 )
 
 # Each line that arrives is a script in base64. The answer is its code, stdout and stderr.
@@ -47,14 +46,36 @@ done
 """
 
 
+@dataclass(frozen=True)
+class Machine:
+    """What differs between guests. `image` is a group of scripts/setup, and the folder it fills."""
+
+    image: str
+    binary: Path
+    emulator: str
+    emulator_options: str
+    kernel_options: str
+
+
+X86_64 = Machine(
+    image="guest",
+    binary=BINARY,
+    emulator="qemu-system-x86_64",
+    emulator_options="-cpu Nehalem",
+    kernel_options="console=ttyS0 systemd.unit=tests.service systemd.default_timeout_start_sec=600",
+)
+
+
 class Guest:
     """As a context manager, it is switched off at the end."""
 
-    def __init__(self):
-        assert (IMAGE / "root.img").exists(), "the guest is missing: run `scripts/setup guest`"
+    def __init__(self, machine: Machine = X86_64, files: dict[str, Path] | None = None):
+        """`files` appear in the guest's /payload, by name."""
+        self._machine, self._image = machine, BUILD_DIR / machine.image
+        assert (self._image / "root.img").exists(), f"run `scripts/setup {machine.image}` first"
         with ExitStack() as cleanup:
             self._folder = Path(cleanup.enter_context(tempfile.TemporaryDirectory()))
-            self._pack_payload()
+            self._pack_payload({"sandlot": machine.binary, **(files or {})})
             self._shell, self._monitor = (self._channel(cleanup) for _ in range(2))
             process = self._boot()
             cleanup.callback(process.wait)
@@ -68,10 +89,11 @@ class Guest:
     def __exit__(self, *_) -> None:
         self._cleanup.close()
 
-    def _pack_payload(self) -> None:
+    def _pack_payload(self, copies: dict[str, Path]) -> None:
         files = self._folder / "payload"
         files.mkdir(mode=0o755)
-        shutil.copy(BINARY, files / "sandlot")
+        for name, source in copies.items():
+            shutil.copy(source, files / name)
         (files / "busybox.tar").write_bytes(busybox_tar())
         (files / "boot.sh").write_text(_BOOT)
         mkfs = shutil.which("mkfs.ext4", path=f"{os.environ['PATH']}:/usr/sbin:/sbin")
@@ -86,14 +108,15 @@ class Guest:
         return cleanup.enter_context(ours.makefile("rw")), theirs
 
     def _boot(self) -> subprocess.Popen:
-        root = IMAGE / "qemu"
+        machine, image, root = self._machine, self._image, self._image / "qemu"
         libraries = [root / folder / "x86_64-linux-gnu" for folder in ("lib", "usr/lib")]
         shell, monitor = self._shell[1].fileno(), self._monitor[1].fileno()
         options = f"""
-            -nodefaults -display none -no-reboot -accel tcg -cpu Nehalem -smp 1 -m {MEMORY_MIB}
-            -L {root}/usr/share/qemu -L {root}/usr/share/seabios -kernel {IMAGE}/vmlinuz
+            -nodefaults -display none -no-reboot -accel tcg -smp 1 -m {MEMORY_MIB}
+            {machine.emulator_options}
+            -L {root}/usr/share/qemu -L {root}/usr/share/seabios -kernel {image}/vmlinuz
             -serial file:{self._folder}/console
-            -drive file={IMAGE}/root.img,format=raw,if=none,id=root,snapshot=on
+            -drive file={image}/root.img,format=raw,if=none,id=root,snapshot=on
             -drive file={self._folder}/payload.img,format=raw,if=none,id=payload,cache=unsafe
             -device nvme,serial=disks -device nvme-ns,drive=root -device nvme-ns,drive=payload
             -netdev user,id=net,restrict=on -device virtio-net,netdev=net,romfile=
@@ -104,12 +127,8 @@ class Guest:
             [
                 *("setpriv", "--pdeathsig=KILL", libraries[0] / "ld-linux-x86-64.so.2"),
                 *("--library-path", ":".join(map(str, libraries))),
-                *(
-                    root / "usr/bin/qemu-system-x86_64",
-                    *options.split(),
-                    "-append",
-                    _KERNEL_OPTIONS,
-                ),
+                *(root / "usr/bin" / machine.emulator, *options.split()),
+                *("-append", f"{_KERNEL_OPTIONS} {machine.kernel_options}"),
             ],
             env=os.environ | {"QEMU_MODULE_DIR": str(libraries[1] / "qemu")},
             stdin=subprocess.DEVNULL,

@@ -64,7 +64,11 @@ def _memory_kib() -> int:
 
 
 def busy(bench: Bench) -> Iterator[Line]:
-    many, few, seconds = bench.size(300, quick=20), bench.size(30, quick=10), bench.size(15, quick=3)
+    many, few, seconds = (
+        bench.size(300, quick=20),
+        bench.size(30, quick=10),
+        bench.size(15, quick=3),
+    )
     ours, other = (_cpu_of_a_command(Rig(bench), count, seconds) for count in (many, few))
     work = f"{many} sandboxes with a command each second: the daemon's CPU for one"
     yield Line(work, Figure("", [ours]), Figure(f"the same with {few}", [other]), at_most=1.2)

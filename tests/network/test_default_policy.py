@@ -32,6 +32,15 @@ def test_public_addresses_are_open_and_the_rest_fail_at_connect(sb, mocks, world
             assert from_the_host.recv(100).decode().strip() == address
 
 
+@pytest.mark.parametrize("blocked", [False, True])
+def test_eth0_has_an_address_and_the_default_route(daemon, blocked):
+    sb = daemon.create("nc", "-ll", "-p", "7", "-e", "echo", "inside", block_network=blocked)
+    address = sh(sb, "ip -o address show eth0").out.split()[3].split("/")[0]
+    assert " dev eth0 " in sh(sb, "ip route | grep ^default").out
+    wait_for_listener(sb, GREETER_PORT)
+    assert greeting(sb, address) == "inside"
+
+
 def test_a_name_is_judged_by_the_address_of_each_look_up(sb, mocks):
     assert greeting(sb, "inside.allowed.test") == REFUSED
     mocks.answers["moving.test"] = [PUBLIC, LINK_LOCAL]

@@ -39,11 +39,20 @@ def test_a_list_only_narrows_and_an_empty_one_allows_nothing(daemon, mocks):
 def test_a_domain_list_allows_only_tls_on_443_to_those_names(daemon, mocks):
     sb = daemon.create(outbound_domain_allowlist=["*.allowed.test"])
     assert greeting(sb, "deep.sub.allowed.test", 80) == REFUSED
-    for name in ("other.test", "allowed.test", PUBLIC):
+    for name in ("other.test", PUBLIC):
         assert mocks.fetch_https(sb, PUBLIC, name) is None, name
     assert sh(sb, f"wget -qO- http://{PUBLIC}:443/", check=False).code != 0
     assert mocks.fetch_https(sb, "deep.sub.allowed.test", "deep.sub.allowed.test") == PUBLIC
     assert mocks.seen == [(PUBLIC, 443)]
+
+
+@covers("Sandbox.create(outbound_domain_allowlist=)", evidence="docs")
+def test_a_wildcard_covers_its_own_domain_in_a_list_but_not_in_a_route(daemon, mocks):
+    listed = daemon.create(outbound_domain_allowlist=["*.allowed.test"])
+    assert mocks.fetch_https(listed, PUBLIC, "allowed.test") == PUBLIC
+    routed = daemon.create(outbound_policy=only(OutboundRoute.tls(domains=["*.allowed.test"])))
+    assert mocks.fetch_https(routed, PUBLIC, "allowed.test") is None
+    assert mocks.fetch_https(routed, PUBLIC, "deep.sub.allowed.test") == PUBLIC
 
 
 def test_a_false_server_name_leads_to_that_name_and_not_to_the_address_dialled(daemon, mocks):

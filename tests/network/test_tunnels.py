@@ -103,13 +103,21 @@ def test_tunnels_take_port_443_where_they_can(daemon, world):
     assert (tunnel.port == 443) == (daemon.identity == "root")
 
 
-def test_past_the_pool_of_addresses_tunnels_take_other_ports(daemon, world):
+def test_many_tunnels_each_have_an_address(daemon, world):
     ports = range(8041, 8081)
     sb, _ = serve(daemon, *saying("last"), encrypted_ports=ports)
     tunnels = sb.tunnels()
     assert len({tunnel.tls_socket for tunnel in tunnels.values()}) == len(ports)
-    assert tunnels[8080].port != 443
     assert read_all(secure(daemon, world, tunnels[8080])) == b"last\n"
+
+
+def test_an_ended_sandboxs_address_is_not_given_to_the_next_ones(daemon):
+    hosts = []
+    for _ in range(4):
+        sb = daemon.create(encrypted_ports=range(8001, 8101))
+        hosts += [tunnel.host for tunnel in sb.tunnels().values()]
+        sb.terminate(wait=True)
+    assert len(set(hosts)) == 400
 
 
 @pytest.mark.slow
@@ -181,7 +189,7 @@ def test_common_clients_trust_tunnels_and_what_they_trusted_before(world, mocks,
         assert (json.loads(through_tunnel)["target"], elsewhere) == ("/", PUBLIC), client
 
 
-def test_the_authority_cannot_vouch_for_another_name(daemon, tmp_path):
+def test_the_authority_cannot_sign_for_another_name(daemon, tmp_path):
     stored = json.loads((daemon.home / "ca/authority.json").read_text())
     (tmp_path / "ca.key").write_text(stored["key"])
     authority = daemon.variables["SANDLOT_CA_FILE"]

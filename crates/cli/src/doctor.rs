@@ -6,7 +6,7 @@ use std::process::ExitCode;
 
 use anyhow::Context;
 use sandlot_home::DaemonDir;
-use sandlot_net::{Egress, Network, NetworkConfig};
+use sandlot_net::{Attachment, Network, NetworkConfig};
 use sandlot_runtime::{Error, Identity, Limit, Runtime, RuntimeConfig};
 use serde::Serialize;
 use serde_json::json;
@@ -146,8 +146,15 @@ async fn try_network(runtime: &Runtime, scratch: &Path) -> Result<Result<(), Err
         ..NetworkConfig::default()
     };
     let network = Network::new(config).map_err(failed)?;
-    let sandbox = runtime.try_sandbox(network.sockets()).await?;
-    let attached = network.attach(&sandbox, Egress::Open).await.map(drop);
+    let sandbox = runtime.try_sandbox().await?;
+    let (sockets, source) = (
+        sandbox.take_sockets()?,
+        std::sync::Arc::new(sandbox.main().clone()),
+    );
+    let attached = network
+        .attach(sockets, source, Attachment::default())
+        .await
+        .map(drop);
     sandbox.destroy().await;
     Ok(attached.map_err(failed))
 }

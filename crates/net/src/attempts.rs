@@ -41,7 +41,7 @@ struct Key {
 #[derive(Default)]
 pub(crate) struct Attempts {
     entries: Vec<Attempt>,
-    places: HashMap<Key, usize>,
+    positions: HashMap<Key, usize>,
     entries_by_verdict: [usize; 2],
     names: VecDeque<(Ipv4Addr, String)>,
 }
@@ -57,14 +57,16 @@ impl Attempts {
         self.names.push_front((address, name.to_owned()));
     }
 
-    pub fn by_address(&mut self, target: SocketAddrV4, allowed: bool, rule: impl ToString) {
-        let name = self
-            .names
-            .iter()
-            .find(|(known, _)| known == target.ip())
-            .map(|(_, name)| name.clone())
+    /// The name that the sandbox last looked up to get `address`.
+    pub fn name_of(&self, address: Ipv4Addr) -> Option<String> {
+        let looked_up = self.names.iter().find(|(known, _)| *known == address);
+        (looked_up.map(|(_, name)| name.clone()))
             // /etc/hosts answers for this one, so no look-up is seen.
-            .or_else(|| (*target.ip() == HOST_ALIAS).then(|| HOST_ALIAS_NAME.to_owned()));
+            .or_else(|| (address == HOST_ALIAS).then(|| HOST_ALIAS_NAME.to_owned()))
+    }
+
+    pub fn by_address(&mut self, target: SocketAddrV4, allowed: bool, rule: impl ToString) {
+        let name = self.name_of(*target.ip());
         let host = target.ip().to_string();
         self.add(
             Key {
@@ -105,7 +107,7 @@ impl Attempts {
 
     fn add(&mut self, key: Key, name: Option<String>) {
         let is_full = self.entries_by_verdict[usize::from(key.allowed)] >= MAX_ENTRIES;
-        if is_full && !self.places.contains_key(&key) {
+        if is_full && !self.positions.contains_key(&key) {
             self.unlisted(key.allowed);
         } else {
             self.count(key, name);
@@ -113,7 +115,7 @@ impl Attempts {
     }
 
     fn count(&mut self, key: Key, name: Option<String>) {
-        let place = *self.places.entry(key).or_insert_with_key(|key| {
+        let position = *self.positions.entry(key).or_insert_with_key(|key| {
             let Key {
                 host,
                 port,
@@ -132,7 +134,7 @@ impl Attempts {
             });
             self.entries.len() - 1
         });
-        self.entries[place].count += 1;
+        self.entries[position].count += 1;
     }
 }
 

@@ -43,6 +43,11 @@ pub enum Error {
          or create the sandbox with block_network=True."
     )]
     Firewall(io::Error),
+    #[error(
+        "The kernel refused a network device, which sidecars and nested containers need: {0}. \
+         Load the modules veth and bridge."
+    )]
+    Veth(io::Error),
     #[error("Could not {step}: {cause}.")]
     Io {
         step: &'static str,
@@ -85,7 +90,8 @@ impl Error {
             | Self::GovernedByRoutes
             | Self::Unreachable { .. }
             | Self::Closed
-            | Self::Firewall(_) => ErrorKind::Conflict,
+            | Self::Firewall(_)
+            | Self::Veth(_) => ErrorKind::Conflict,
             Self::Io { .. } | Self::File { .. } | Self::Authority { .. } => ErrorKind::Failed,
         }
     }

@@ -1,16 +1,17 @@
 //! The host's addresses and name service, which change while a daemon runs.
 
 use std::fs;
-use std::net::{IpAddr, Ipv4Addr};
+use std::net::{IpAddr, Ipv4Addr, SocketAddr, SocketAddrV6};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use ipnet::Ipv4Net;
 use nix::ifaddrs::{InterfaceAddress, getifaddrs};
-use nix::net::if_::InterfaceFlags;
+use nix::net::if_::{InterfaceFlags, if_nametoindex};
 use parking_lot::Mutex;
 
 use crate::error::unblock;
+use crate::policy::DNS_PORT;
 use crate::{Error, Result};
 
 const MAX_AGE: Duration = Duration::from_secs(1);
@@ -20,7 +21,7 @@ const MAX_NAMESERVERS: usize = 3;
 #[derive(Default)]
 pub(crate) struct HostView {
     pub addresses: Vec<Ipv4Net>,
-    pub nameservers: Vec<IpAddr>,
+    pub nameservers: Vec<SocketAddr>,
     hosts_file: String,
     read_at: Option<Instant>,
 }
@@ -71,18 +72,27 @@ fn own_range(interface: &InterfaceAddress) -> Option<Ipv4Net> {
     )
 }
 
-fn nameservers(resolv_conf: &str) -> Vec<IpAddr> {
-    let listed: Vec<IpAddr> = lines(resolv_conf)
+fn nameservers(resolv_conf: &str) -> Vec<SocketAddr> {
+    let listed: Vec<_> = lines(resolv_conf)
         .filter_map(|mut words| {
-            (words.next()? == "nameserver").then(|| words.next()?.parse().ok())?
+            (words.next()? == "nameserver").then(|| nameserver(words.next()?))?
         })
         .take(MAX_NAMESERVERS)
         .collect();
     if listed.is_empty() {
-        vec![Ipv4Addr::LOCALHOST.into()]
+        vec![(Ipv4Addr::LOCALHOST, DNS_PORT).into()]
     } else {
         listed
     }
+}
+
+/// An address, or a link-local one with its interface's name or number: `fe80::1%eth0`.
+fn nameserver(text: &str) -> Option<SocketAddr> {
+    let Some((address, zone)) = text.split_once('%') else {
+        return Some((text.parse::<IpAddr>().ok()?, DNS_PORT).into());
+    };
+    let index = if_nametoindex(zone).ok().or_else(|| zone.parse().ok())?;
+    Some(SocketAddrV6::new(address.parse().ok()?, DNS_PORT, 0, index).into())
 }
 
 fn lines(text: &str) -> impl Iterator<Item = std::str::SplitWhitespace<'_>> {
@@ -129,12 +139,18 @@ mod tests {
         let text = "\u{feff}nameserver 192.0.2.1 # office\r\n;nameserver 192.0.2.2\n\nsearch a\n nameserver\t::1\r\n";
         assert_eq!(
             nameservers(text),
-            [
-                "192.0.2.1".parse::<IpAddr>().unwrap(),
-                "::1".parse().unwrap()
-            ]
+            ["192.0.2.1:53", "[::1]:53"].map(|text| text.parse().unwrap())
         );
-        assert_eq!(nameservers(""), [IpAddr::from(Ipv4Addr::LOCALHOST)]);
+        assert_eq!(nameservers(""), ["127.0.0.1:53".parse().unwrap()]);
+    }
+
+    #[test]
+    fn a_link_local_nameserver_keeps_its_interface() {
+        let text = "nameserver fe80::1%lo\nnameserver fe80::2%no-such\nnameserver fe80::3%7";
+        assert_eq!(
+            nameservers(text),
+            ["[fe80::1%1]:53", "[fe80::3%7]:53"].map(|text| text.parse().unwrap())
+        );
     }
 
     #[test]

@@ -1,15 +1,17 @@
 //! Egress policy, proxy, DNS and tunnels.
 //!
-//! A sandbox's network namespace has no link to the host. The runtime opens sockets inside it and
+//! A container's network namespace has no link to the host. The runtime opens sockets inside it and
 //! passes them out; through them the daemon sets the namespace up (`kernel`), carries the
 //! connections that the `policy` allows (`outbound`) and lets clients in (`inbound`).
 
 mod attempts;
+mod bridge;
+mod container;
 mod error;
+mod faults;
 mod host;
 mod inbound;
 mod kernel;
-mod link;
 mod network;
 mod outbound;
 mod policy;
@@ -17,12 +19,15 @@ mod relay;
 mod settings;
 
 pub use attempts::Attempt;
+pub use bridge::Bridge;
+pub use container::{Attachment, ContainerNetwork, Layout};
 pub use error::{Error, ErrorKind, Result};
-pub use inbound::{ConnectToken, PortKind, PortSpec, Tunnel};
+pub use faults::{ConnectionFault, ConnectionFaults};
+pub use inbound::{ConnectToken, EndpointListener, PortKind, PortSpec, Tunnel};
 pub use ipnet::IpNet;
-pub use link::Link;
 pub use network::{Network, NetworkConfig};
-pub use policy::{Allowlist, Egress};
+pub use policy::{Allowlist, Egress, TunnelGroup};
+pub use settings::ContainerSettings;
 
 /// Open connections of one sandbox, in each direction.
 const MAX_CONNECTIONS: usize = 1024;

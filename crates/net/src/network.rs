@@ -1,22 +1,31 @@
 //! What all of a daemon's sandboxes share.
 
 use std::fmt::Display;
-use std::net::{IpAddr, SocketAddr};
+use std::net::{IpAddr, SocketAddr, SocketAddrV4};
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
+use std::time::Duration;
 
+use futures::future::join_all;
 use ipnet::IpNet;
-use sandlot_runtime::{Sandbox, SocketKind};
+use sandlot_sys::{NetworkSockets, SocketKind, SocketSource};
+use tokio::sync::{OnceCell, watch};
+use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
 
 use crate::error::unblock;
 use crate::host::Host;
-use crate::inbound::{Front, Inbound};
-use crate::outbound::{Outbound, SOCKET_KINDS, Sockets, addresses_of};
-use crate::policy::{Flags, Policy, Verdict, ranges};
+use crate::inbound::{HostListeners, Inbound};
+use crate::outbound::{Outbound, Proxy, Sockets, Wiring, addresses_of};
+use crate::policy::{Flags, MirrorAccess, Policy, Publication, Verdict, ranges};
 use crate::relay::Pipes;
 use crate::settings::{self, Environment, Mirrors};
-use crate::{Egress, Error, Link, Result};
+use crate::{
+    Attachment, ContainerNetwork, ContainerSettings, Egress, EndpointListener, Error, Layout,
+    Result, TunnelGroup,
+};
+
+const MIRROR_LOOKUP_TIMEOUT: Duration = Duration::from_secs(3);
 
 #[derive(Clone, Debug, Default)]
 pub struct NetworkConfig {
@@ -29,14 +38,12 @@ pub struct NetworkConfig {
 }
 
 #[derive(Clone)]
-pub struct Network(Arc<Shared>);
-
-struct Shared {
-    flags: Flags,
-    authority_folder: PathBuf,
+pub struct Network {
+    flags: Arc<Flags>,
+    authority_folder: Arc<Path>,
     /// Read on first use: most daemons build nothing.
-    mirrors: OnceLock<Mirrors>,
-    front: Arc<Front>,
+    mirrors: Arc<OnceCell<Mirrors>>,
+    listeners: Arc<HostListeners>,
     host: Host,
     pipes: Pipes,
 }
@@ -44,65 +51,95 @@ struct Shared {
 impl Network {
     pub fn new(config: NetworkConfig) -> Result<Self> {
         let authority_folder = config.home.join("ca");
-        Ok(Self(Arc::new(Shared {
-            flags: flags(config),
-            front: Arc::new(Front::new(authority_folder.clone())),
-            authority_folder,
-            mirrors: OnceLock::new(),
+        let has_proxy = Environment::current().has_proxy();
+        Ok(Self {
+            flags: Arc::new(flags(config)),
+            listeners: Arc::new(HostListeners::new(authority_folder.clone(), has_proxy)),
+            authority_folder: authority_folder.into(),
+            mirrors: Arc::default(),
             host: Host::default(),
             pipes: Pipes::default(),
-        })))
+        })
     }
 
-    /// The sockets that [`Self::attach`] needs the sandbox to be created with.
-    pub fn sockets(&self) -> Vec<SocketKind> {
-        SOCKET_KINDS.into()
-    }
-
-    /// Absolute paths and contents, to lay over the sandbox's image.
-    pub fn files(&self, egress: &Egress) -> Vec<(String, Vec<u8>)> {
-        let mut files = settings::name_files();
-        files.extend(
-            self.mirrors(egress)
-                .into_iter()
-                .flat_map(|mirrors| mirrors.files.clone()),
-        );
-        files
-    }
-
-    /// Variables for the sandbox's processes. Their own should win over these.
-    pub fn env(&self, egress: &Egress) -> Vec<(String, String)> {
-        self.mirrors(egress)
-            .into_iter()
-            .flat_map(|mirrors| mirrors.env.clone())
-            .collect()
+    /// The files and variables of a new container. A function's always trusts tunnels and web
+    /// endpoints. A sandbox does only if an endpoint is being served.
+    pub async fn settings(&self, egress: &Egress, is_function: bool) -> Result<ContainerSettings> {
+        let mut settings = ContainerSettings::with_name_files();
+        match self.flags.mirror_access(egress) {
+            MirrorAccess::None => {}
+            MirrorAccess::Anonymous => {
+                settings.add_mirrors(&self.mirrors().await?.without_credentials());
+            }
+            MirrorAccess::Full => settings.add_mirrors(self.mirrors().await?),
+        }
+        if *egress != Egress::Blocked && (is_function || self.listeners.has_endpoints()) {
+            let authority = self.listeners.authority().await?.certificate_pem();
+            settings.trust_listeners(&self.mirrors().await?.roots, authority);
+        }
+        Ok(settings)
     }
 
     /// Variables for clients on the host: `no_proxy`, and trust in the tunnels' certificates.
     pub fn client_env(&self) -> Result<Vec<(String, String)>> {
-        settings::client_env(&self.0.authority_folder, &Environment::current())
+        settings::client_env(&self.authority_folder, &Environment::current())
     }
 
-    /// Gives `sandbox` its network. Call it before the first process starts.
-    pub async fn attach(&self, sandbox: &Sandbox, egress: Egress) -> Result<Link> {
-        let Shared {
-            front, host, pipes, ..
-        } = &*self.0;
-        let policy = Arc::new(self.policy(egress));
-        let sockets = {
-            let (sockets, policy, host) = (sandbox.take_sockets(), policy.clone(), host.clone());
-            unblock(move || Sockets::set_up(sockets, &policy, &host)).await?
+    /// Listens for the web endpoint called `label`, at the same URL each time if that is free.
+    pub async fn listen_for_endpoint(&self, label: &str) -> Result<EndpointListener> {
+        EndpointListener::open(&self.listeners, label).await
+    }
+
+    /// Gives a container its network. Call it before the first process starts.
+    pub async fn attach(
+        &self,
+        sockets: NetworkSockets,
+        source: Arc<dyn SocketSource>,
+        attachment: Attachment,
+    ) -> Result<ContainerNetwork> {
+        let mut policy = self.policy(attachment.egress).await?;
+        let open_to = match &attachment.tunnel_group {
+            TunnelGroup::Server(group) => Some(group.clone()),
+            TunnelGroup::None | TunnelGroup::Client(_) => None,
         };
+        policy.tunnel_group = attachment.tunnel_group;
+        let (wiring, port) = match attachment.layout {
+            Layout::Lone => (Wiring::Lone, None),
+            Layout::Nested => {
+                let inner = source.open_socket(SocketKind::Route).await;
+                let inner = inner.map_err(Error::io("reach the nested container's network"))?;
+                (Wiring::Nested(inner.into()), None)
+            }
+            Layout::Sidecar { bridge, name } => {
+                let port = Arc::new(bridge.reserve(name)?);
+                (Wiring::Sidecar(port.clone()), Some(port))
+            }
+        };
+        policy.is_on_bridge = port.is_some();
+        let policy = Arc::new(policy);
+        let sockets = Sockets::set_up(sockets, wiring, policy.clone(), self.host.clone()).await?;
+
         let closed = CancellationToken::new();
-        let outbound =
-            Outbound::start(sockets, policy, host.clone(), pipes.clone(), closed.clone());
-        let inbound = Inbound::new(
-            sandbox.socket_source(),
-            front.clone(),
-            pipes.clone(),
-            closed.clone(),
-        );
-        Ok(Link::new(outbound, inbound, closed))
+        let proxy = Proxy {
+            policy: watch::Sender::new(policy).into(),
+            attempts: Default::default(),
+            bridge: (port.as_ref()).map_or_else(Default::default, |it| it.bridge.clone().into()),
+            faults: attachment.faults,
+            listeners: self.listeners.clone(),
+            host: self.host.clone(),
+            pipes: self.pipes.clone(),
+            closed: closed.clone(),
+        };
+        let inbound = Inbound {
+            sockets: source,
+            listeners: self.listeners.clone(),
+            publication: Publication::Tunnel { open_to },
+            pipes: self.pipes.clone(),
+            open: watch::Sender::new(0),
+            closed,
+        };
+        let outbound = Outbound::start(proxy, sockets);
+        Ok(ContainerNetwork::new(outbound, inbound, port))
     }
 
     /// Where the daemon may connect when it downloads from `host` for a build: those of its
@@ -112,7 +149,7 @@ impl Network {
             target: format!("{host}:{port}"),
             reason: reason.to_string(),
         };
-        let (policy, view) = (self.policy(Egress::Build), self.0.host.view().await?);
+        let (policy, view) = (self.policy(Egress::Build).await?, self.host.view().await?);
         let addresses: Vec<IpAddr> = match host.trim_matches(['[', ']']).parse() {
             Ok(address) => vec![address],
             Err(_) => {
@@ -130,7 +167,7 @@ impl Network {
             match policy.decide((address, port).into(), None, &view.addresses) {
                 Verdict::Allow { dial, .. } => allowed.push(dial.into()),
                 Verdict::Deny(rule) => refusal = unreachable(&rule),
-                Verdict::NeedsName | Verdict::Resolver => {}
+                Verdict::NeedsName | Verdict::NeedsPublication | Verdict::Resolver => {}
             }
         }
         if allowed.is_empty() {
@@ -140,23 +177,37 @@ impl Network {
         }
     }
 
-    fn policy(&self, egress: Egress) -> Policy {
-        let mirrors = self
-            .mirrors(&egress)
-            .map(|mirrors| mirrors.endpoints.clone());
-        Policy {
-            flags: self.0.flags.clone(),
-            mirrors: mirrors.unwrap_or_default(),
+    async fn policy(&self, egress: Egress) -> Result<Policy> {
+        let mirrors = match self.flags.mirror_access(&egress) {
+            MirrorAccess::None => Vec::new(),
+            MirrorAccess::Anonymous if !self.flags.offline => self.resolve_mirrors().await?,
+            _ => self.mirrors().await?.endpoints.clone(),
+        };
+        Ok(Policy {
+            flags: Flags::clone(&self.flags),
+            mirrors,
             egress,
-        }
+            ..Policy::default()
+        })
     }
 
-    fn mirrors(&self, egress: &Egress) -> Option<&Mirrors> {
-        let read = || Mirrors::read(&Environment::current(), Path::new("/etc"));
-        self.0
-            .flags
-            .shares_mirrors_with(egress)
-            .then(|| self.0.mirrors.get_or_init(read))
+    /// The addresses of all mirrors, those with a name included.
+    async fn resolve_mirrors(&self) -> Result<Vec<SocketAddrV4>> {
+        let (mirrors, view) = (self.mirrors().await?, self.host.view().await?);
+        let look_ups = (mirrors.names.iter())
+            .map(|(name, _)| timeout(MIRROR_LOOKUP_TIMEOUT, addresses_of(name, &view)));
+        let found = join_all(look_ups.collect::<Vec<_>>()).await;
+        let mut endpoints = mirrors.endpoints.clone();
+        for ((_, port), addresses) in mirrors.names.iter().zip(found) {
+            let addresses = addresses.into_iter().flatten();
+            endpoints.extend(addresses.map(|address| SocketAddrV4::new(address, *port)));
+        }
+        Ok(endpoints)
+    }
+
+    async fn mirrors(&self) -> Result<&Mirrors> {
+        let read = || unblock(|| Ok(Mirrors::read(&Environment::current(), Path::new("/etc"))));
+        self.mirrors.get_or_try_init(read).await
     }
 }
 

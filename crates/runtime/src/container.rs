@@ -277,13 +277,15 @@ impl Container {
     }
 }
 
-/// Opens sockets in a sandbox's network namespace for as long as the sandbox runs.
-#[derive(Clone)]
-pub struct SocketSource(pub(crate) Container);
-
-impl SocketSource {
-    pub async fn open(&self, kind: SocketKind) -> io::Result<OwnedFd> {
-        let opened = self.0.open(Request::OpenSocket(kind)).await;
-        opened.map_err(io::Error::other)
+impl sandlot_sys::SocketSource for Container {
+    fn open_socket(
+        &self,
+        kind: sandlot_sys::SocketKind,
+    ) -> std::pin::Pin<Box<dyn Future<Output = io::Result<OwnedFd>> + Send + '_>> {
+        let request = Request::OpenSocket(match kind {
+            sandlot_sys::SocketKind::Route => SocketKind::NetlinkRoute,
+            sandlot_sys::SocketKind::Tcp => SocketKind::Tcp,
+        });
+        Box::pin(async move { self.open(request).await.map_err(io::Error::other) })
     }
 }

@@ -26,7 +26,7 @@ use sandlot_agent::protocol::Job;
 use serde::de::DeserializeOwned;
 
 pub use cgroup::{MemoryKill, Usage};
-pub use container::{Container, SocketSource};
+pub use container::Container;
 pub use error::{Error, Result};
 pub use identity::Identity;
 pub use link::watch;

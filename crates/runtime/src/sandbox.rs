@@ -6,14 +6,20 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 use sandlot_agent::protocol::Namespace;
+use sandlot_sys::NetworkSockets;
 use tokio::sync::OnceCell;
 
 use crate::cgroup::Group;
 use crate::container::Site;
 use crate::error::{Error, Result, Step, blocking};
-use crate::{
-    Container, ContainerSpec, MemoryKill, Runtime, SandboxSpec, SocketSource, Usage, disk,
-};
+use crate::{Container, ContainerSpec, MemoryKill, Runtime, SandboxSpec, SocketKind, Usage, disk};
+
+const NETWORK_SOCKETS: [SocketKind; 4] = [
+    SocketKind::NetlinkRoute,
+    SocketKind::NetlinkNetfilter,
+    SocketKind::Tcp,
+    SocketKind::Udp,
+];
 
 /// Dropping it destroys it in the background.
 pub struct Sandbox {
@@ -67,7 +73,7 @@ impl Sandbox {
             if let Some(bytes) = spec.limits.disk_bytes {
                 disk::mount(&site.runtime, &site.disk, bytes).await?;
             }
-            Container::start(site, worker, spec.container, spec.sockets, &[]).await
+            Container::start(site, worker, spec.container, NETWORK_SOCKETS.into(), &[]).await
         };
         match start.await {
             Ok((main, sockets)) => {
@@ -108,13 +114,16 @@ impl Sandbox {
         Ok(container)
     }
 
-    /// The sockets that the spec asked for, in its order. They keep the network namespace alive.
-    pub fn take_sockets(&self) -> Vec<OwnedFd> {
-        std::mem::take(&mut self.sockets.lock())
-    }
-
-    pub fn socket_source(&self) -> SocketSource {
-        SocketSource(self.main.clone())
+    /// They keep the network namespace alive, and can be taken once.
+    pub fn take_sockets(&self) -> Result<NetworkSockets> {
+        let sockets = std::mem::take(&mut *self.sockets.lock());
+        let [route, netfilter, tcp, udp] = sockets.try_into().or(Err(Error::Gone))?;
+        Ok(NetworkSockets {
+            route,
+            netfilter,
+            tcp,
+            udp,
+        })
     }
 
     /// Zero for what this host has no cgroup to measure. Totals outlast the sandbox.

@@ -2,15 +2,11 @@
 
 use std::path::PathBuf;
 
-use crate::SocketKind;
-
 pub struct SandboxSpec {
     /// Shows in the names of its cgroup and its folder.
     pub name: String,
     pub limits: Limits,
     pub container: ContainerSpec,
-    /// Opened in its network namespace during set-up, which spares a message for each.
-    pub sockets: Vec<SocketKind>,
 }
 
 /// They bind all of a sandbox's containers together.

@@ -10,9 +10,7 @@ use sandlot_agent::{TOOL_DIRECTORY, TOOL_NAME, TRY_FORK};
 use serde_json::json;
 
 use crate::error::{Error, Result, blocking};
-use crate::{
-    ContainerSpec, Exit, Limit, Limits, ProcessSpec, Runtime, Sandbox, SandboxSpec, SocketKind,
-};
+use crate::{ContainerSpec, Exit, Limit, Limits, ProcessSpec, Runtime, Sandbox, SandboxSpec};
 
 const SIZE: u64 = 8 << 20;
 const CORES: f64 = 0.05;
@@ -20,8 +18,8 @@ const THROTTLE_ROUNDS: usize = 50;
 
 impl Runtime {
     /// A sandbox with no image and no limits, in which a program has just run.
-    pub async fn try_sandbox(&self, sockets: Vec<SocketKind>) -> Result<Sandbox> {
-        self.bare_sandbox(Limits::default(), sockets).await
+    pub async fn try_sandbox(&self) -> Result<Sandbox> {
+        self.bare_sandbox(Limits::default()).await
     }
 
     pub async fn try_limit(&self, limit: Limit) -> Result<()> {
@@ -32,7 +30,7 @@ impl Runtime {
             Limit::Pids => limits.pids = Some(1),
             Limit::Disk => limits.disk_bytes = Some(SIZE),
         }
-        let sandbox = self.bare_sandbox(limits, Vec::new()).await?;
+        let sandbox = self.bare_sandbox(limits).await?;
         let held = run_into(limit, &sandbox).await;
         sandbox.destroy().await;
         held?.then_some(()).ok_or_else(|| {
@@ -43,12 +41,11 @@ impl Runtime {
         })
     }
 
-    async fn bare_sandbox(&self, limits: Limits, sockets: Vec<SocketKind>) -> Result<Sandbox> {
+    async fn bare_sandbox(&self, limits: Limits) -> Result<Sandbox> {
         let spec = SandboxSpec {
             name: "trial".to_owned(),
             limits,
             container: ContainerSpec::default(),
-            sockets,
         };
         let sandbox = self.create_sandbox(spec).await?;
         let failure = match write(&sandbox, "/file", 1).await {

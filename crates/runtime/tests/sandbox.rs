@@ -7,7 +7,7 @@ use std::path::PathBuf;
 
 use sandlot_runtime::{
     Container, ContainerSpec, Error, Exit, Limits, Mount, ProcessSpec, Runtime, RuntimeConfig,
-    Sandbox, SandboxSpec, SocketKind, SpawnError, TerminalSize,
+    Sandbox, SandboxSpec, SpawnError, TerminalSize,
 };
 use tempfile::TempDir;
 
@@ -36,7 +36,6 @@ impl Fixture {
             name: "test".to_owned(),
             limits,
             container: busybox(&folder),
-            sockets: vec![SocketKind::NetlinkRoute, SocketKind::Tcp],
         };
         Self {
             sandbox: runtime.create_sandbox(spec).await.unwrap(),
@@ -81,7 +80,7 @@ async fn run(container: &Container, process: ProcessSpec) -> (Exit, String) {
 async fn processes_run_end_and_fail_to_start() {
     let fixture = Fixture::new(Limits::default()).await;
     let main = fixture.sandbox.main();
-    assert_eq!(fixture.sandbox.take_sockets().len(), 2);
+    assert!(fixture.sandbox.take_sockets().is_ok());
 
     let ended = run(main, shell("cat /etc/note >/dev/stdout; exit 3")).await;
     assert_eq!(ended, (Exit::Code(3), "added\n".to_owned()));
@@ -193,7 +192,6 @@ async fn too_many_layers_and_too_small_a_disk_are_refused() {
             ..Limits::default()
         },
         container: busybox(&fixture.folder),
-        sockets: Vec::new(),
     };
     let too_small = fixture.runtime.create_sandbox(spec).await;
     assert!(matches!(too_small, Err(Error::Invalid(_))));

@@ -7,6 +7,7 @@ mod mount;
 mod namespace_holder;
 mod process;
 mod seccomp;
+mod socket;
 
 pub use lease::may_have_writers;
 pub use loop_device::LoopDevice;
@@ -17,6 +18,7 @@ pub use process::{
     keep_ended_children, reap_children_automatically, reset_signals, tie_to_parent,
 };
 pub use seccomp::load_seccomp_filter;
+pub use socket::{NetworkSockets, SocketKind, SocketSource, network_namespace_of};
 
 fn checked(result: impl Into<i64>) -> std::io::Result<i64> {
     match result.into() {

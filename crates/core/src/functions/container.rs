@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures::FutureExt;
-use sandlot_net::Link;
+use sandlot_net::ContainerNetwork;
 use tokio_util::sync::CancellationToken;
 
 use super::schedule::{Schedule, State, Worker};
@@ -135,7 +135,7 @@ impl Container {
             .await?;
         let image = core.images.get(&function.image_id).await?;
         let mut variables = Values::from_iter(image.config.env.clone());
-        variables.extend(core.network.env(&spec.egress));
+        variables.extend(core.network.settings(&spec.egress, true).await?.env);
         variables.extend(
             core.secrets
                 .resolve(spec.container.variables.clone())
@@ -159,7 +159,7 @@ impl Container {
             .insert("function".into(), function.name.clone());
 
         let (this, server) = (self.clone(), api.clone());
-        let before_start = move |link: Arc<Link>| async move {
+        let before_start = move |link: Arc<ContainerNetwork>| async move {
             let listener = link.listen_inside().await?;
             let address = listener
                 .local_addr()

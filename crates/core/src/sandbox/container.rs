@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use sandlot_image::{Image, Layers};
-use sandlot_net::Egress;
+use sandlot_net::ContainerSettings;
 use sandlot_runtime::{ProcessSpec, SpawnError};
 
 use super::{ContainerSpec, Terminal};
@@ -31,7 +31,11 @@ pub(super) struct Blueprint {
 }
 
 impl Blueprint {
-    pub async fn draw(core: &Core, spec: ContainerSpec, egress: &Egress) -> Result<Self> {
+    pub async fn draw(
+        core: &Core,
+        spec: ContainerSpec,
+        network: ContainerSettings,
+    ) -> Result<Self> {
         spec.check()?;
         let image = core.images.get(&spec.image_id).await?;
         let variables = core.secrets.resolve(spec.variables).await?;
@@ -41,12 +45,7 @@ impl Blueprint {
         } else {
             spec.command
         };
-        let mut env: Values = config
-            .env
-            .iter()
-            .cloned()
-            .chain(core.network.env(egress))
-            .collect();
+        let mut env: Values = config.env.iter().cloned().chain(network.env).collect();
         env.extend(variables.values);
         let workdir = spec
             .workdir
@@ -65,7 +64,7 @@ impl Blueprint {
             workdir,
             terminal: spec.terminal,
             overlays: spec.overlays,
-            files: [core.network.files(egress), spec.files].concat(),
+            files: network.files.into_iter().chain(spec.files).collect(),
             image,
         };
         blueprint.fill_in([

@@ -34,7 +34,11 @@ impl Core {
             labels: spec.labels.clone(),
         };
         self.faults.fail_call(Operation::Create, &target)?;
-        let mut blueprint = Blueprint::draw(self, spec.container, &spec.egress).await?;
+        let network = self
+            .network
+            .settings(&spec.egress, spec.function_id.is_some())
+            .await?;
+        let mut blueprint = Blueprint::draw(self, spec.container, network).await?;
         let plan = self.faults.at_create(&target);
         let resources =
             limits::tighten(spec.resources, self.config.enforce_requests, &plan.limits)?;

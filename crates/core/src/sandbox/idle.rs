@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use sandlot_net::Link;
+use sandlot_net::ContainerNetwork;
 
 use super::Sandbox;
 use crate::clock::{Hold, Moment};
@@ -22,7 +22,7 @@ impl Sandbox {
 /// Resolves after `limit` without activity. A timer is set at all times, so a move of the clock never misses it.
 pub(super) fn watch<'a>(
     sandbox: &'a Sandbox,
-    link: &Link,
+    link: &ContainerNetwork,
     limit: Duration,
 ) -> impl Future<Output = Hold> + use<'a> {
     let (clock, mut connections) = (&sandbox.core.clock, link.open_connections());

@@ -17,7 +17,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use parking_lot::Mutex;
-use sandlot_net::{Link, Tunnel};
+use sandlot_net::{ContainerNetwork, Tunnel};
 use tokio::sync::{Notify, RwLock, watch};
 use tokio_util::task::task_tracker::{TaskTracker, TaskTrackerToken};
 
@@ -89,7 +89,7 @@ struct NumberedWrite {
 /// What exists only while it runs.
 struct Live {
     runtime: sandlot_runtime::Sandbox,
-    link: Arc<Link>,
+    link: Arc<ContainerNetwork>,
     main: Arc<container::Container>,
     /// Shared by work on its files, which must outlast that work.
     file_work: RwLock<()>,
@@ -375,7 +375,7 @@ impl Sandbox {
         ))
     }
 
-    pub async fn link(&self) -> Result<Arc<Link>> {
+    pub async fn link(&self) -> Result<Arc<ContainerNetwork>> {
         Ok(self.live().await?.link.clone())
     }
 

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use futures::future::OptionFuture;
 use rustix::process::Signal;
-use sandlot_net::{Egress, PortSpec};
+use sandlot_net::{Attachment, Egress, PortSpec};
 use sandlot_runtime::{Exit, Limits, ProcessHandle};
 
 use super::container::{Blueprint, Container};
@@ -107,11 +107,7 @@ impl Sandbox {
             ports,
             before_start,
         } = launch;
-        let (name, container, sockets) = (
-            self.id.clone(),
-            blueprint.runtime_spec(),
-            self.core.network.sockets(),
-        );
+        let (name, container) = (self.id.clone(), blueprint.runtime_spec());
         let runtime = self
             .core
             .runtime
@@ -119,11 +115,20 @@ impl Sandbox {
                 name,
                 limits,
                 container,
-                sockets,
             })
             .await?;
         let connected = async {
-            let link = Arc::new(self.core.network.attach(&runtime, egress).await?);
+            let (sockets, source) = (runtime.take_sockets()?, Arc::new(runtime.main().clone()));
+            let attachment = Attachment {
+                egress,
+                ..Attachment::default()
+            };
+            let link = Arc::new(
+                self.core
+                    .network
+                    .attach(sockets, source, attachment)
+                    .await?,
+            );
             let tunnels = link.open_tunnels(&ports).await?;
             self.data.lock().tunnels = tunnels;
             if let Some(before_start) = before_start {

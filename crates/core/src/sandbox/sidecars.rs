@@ -80,7 +80,8 @@ impl Sandbox {
         } else {
             Egress::Open
         };
-        let mut blueprint = Blueprint::draw(&self.core, spec, &egress).await?;
+        let network = self.core.network.settings(&egress, false).await?;
+        let mut blueprint = Blueprint::draw(&self.core, spec, network).await?;
         blueprint
             .env
             .extend(identity_variables(&self.id, &blueprint.image.id));

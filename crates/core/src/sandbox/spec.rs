@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures::future::BoxFuture;
-use sandlot_net::{Egress, Link, PortSpec};
+use sandlot_net::{ContainerNetwork, Egress, PortSpec};
 use sandlot_runtime::TerminalSize;
 
 use crate::process::Capture;
@@ -43,7 +43,7 @@ pub struct SandboxSpec {
 
 /// Runs once the network is up, and gives more variables for the sandbox's processes.
 pub type BeforeStart =
-    Box<dyn FnOnce(Arc<Link>) -> BoxFuture<'static, Result<Values>> + Send + Sync>;
+    Box<dyn FnOnce(Arc<ContainerNetwork>) -> BoxFuture<'static, Result<Values>> + Send + Sync>;
 
 /// The main container, or a sidecar.
 #[derive(Default)]

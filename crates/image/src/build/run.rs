@@ -2,10 +2,11 @@
 
 use std::collections::BTreeMap;
 use std::os::fd::OwnedFd;
+use std::sync::Arc;
 
 use futures::future::BoxFuture;
 use sandlot_dockerfile::{Instruction, first_word, shorten};
-use sandlot_net::Egress;
+use sandlot_net::{Attachment, Egress};
 use sandlot_runtime::{
     Container, ContainerSpec, Exit, Limits, Mount, ProcessSpec, Sandbox, SandboxSpec, SpawnError,
 };
@@ -45,10 +46,11 @@ impl Stage<'_> {
                 )));
             }
         };
+        let network = shared.network.settings(&egress, false).await?;
         let mut container = ContainerSpec {
             layers: self.image.held.paths.clone(),
             hostname: "modal".into(),
-            files: shared.network.files(&egress),
+            files: network.files.into_iter().collect(),
             ..ContainerSpec::default()
         };
         let mut bound = Vec::new();
@@ -63,7 +65,7 @@ impl Stage<'_> {
             .mounts
             .extend(volumes.iter().flat_map(|volumes| volumes.mounts()));
         let mut env = BTreeMap::from([("HOME".to_owned(), "/root".to_owned())]);
-        env.extend(shared.network.env(&egress));
+        env.extend(network.env);
         env.extend(self.arguments.clone());
         env.extend(self.image.config.env.clone());
         env.extend(self.builder.request.secrets.clone());
@@ -80,7 +82,6 @@ impl Stage<'_> {
             name: format!("build-{}", random_key()),
             limits: Limits::default(),
             container,
-            sockets: shared.network.sockets(),
         });
         let sandbox = sandbox.await?;
         let mut result = self.run_in(&sandbox, egress, process).await;
@@ -93,7 +94,12 @@ impl Stage<'_> {
 
     async fn run_in(&mut self, sandbox: &Sandbox, egress: Egress, spec: ProcessSpec) -> Result<()> {
         let (images, log) = (self.builder.images, self.builder.log);
-        let _link = images.0.network.attach(sandbox, egress).await?;
+        let (sockets, source) = (sandbox.take_sockets()?, Arc::new(sandbox.main().clone()));
+        let attachment = Attachment {
+            egress,
+            ..Attachment::default()
+        };
+        let _network = images.0.network.attach(sockets, source, attachment).await?;
         let (program, start) = (spec.argv[0].clone(), log.position());
         let process = sandbox
             .main()

@@ -1,4 +1,4 @@
-//! The home's certificate authority, which can vouch for loopback and nothing else.
+//! The home's certificate authority, which can sign for loopback and nothing else.
 
 use std::fmt::Display;
 use std::fs;
@@ -61,15 +61,10 @@ impl Authority {
         &self.stored.certificate
     }
 
-    pub(super) fn server_config(
-        &self,
-        addresses: impl Iterator<Item = Ipv4Addr>,
-    ) -> Result<ServerConfig> {
-        let names = addresses
-            .map(|address| address.to_string())
-            .chain([ONLY_DNS_NAME.to_owned()]);
+    pub(super) fn server_config(&self, address: Ipv4Addr) -> Result<ServerConfig> {
+        let names = vec![address.to_string(), ONLY_DNS_NAME.to_owned()];
         let (certificate, key) = self
-            .issue(names.collect())
+            .issue(names)
             .map_err(|cause| unusable(&self.path, cause))?;
         ServerConfig::builder_with_provider(Arc::new(crate::crypto_provider()))
             .with_safe_default_protocol_versions()
@@ -164,7 +159,7 @@ mod tests {
 
     use super::*;
 
-    fn can_vouch_for(authority: &Authority, name: &'static str) -> bool {
+    fn can_sign_for(authority: &Authority, name: &'static str) -> bool {
         let mut roots = RootCertStore::empty();
         roots
             .add(CertificateDer::from_pem_slice(authority.certificate_pem().as_bytes()).unwrap())
@@ -186,11 +181,11 @@ mod tests {
     }
 
     #[test]
-    fn it_vouches_for_loopback_only() {
+    fn it_signs_for_loopback_only() {
         let folder = tempfile::tempdir().unwrap();
         let authority = Authority::open(folder.path()).unwrap();
         for name in ["127.77.0.1", "localhost"] {
-            assert!(can_vouch_for(&authority, name), "{name}");
+            assert!(can_sign_for(&authority, name), "{name}");
         }
         for name in [
             "example.com",
@@ -199,7 +194,7 @@ mod tests {
             "192.0.2.1",
             "2001:db8::1",
         ] {
-            assert!(!can_vouch_for(&authority, name), "{name}");
+            assert!(!can_sign_for(&authority, name), "{name}");
         }
     }
 

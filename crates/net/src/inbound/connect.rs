@@ -18,7 +18,7 @@ use parking_lot::Mutex;
 use tokio::net::TcpStream;
 
 use super::Inbound;
-use super::front::Tls;
+use super::listeners::Tls;
 use super::token::{Grant, Signer};
 use crate::Result;
 
@@ -37,47 +37,40 @@ pub struct ConnectToken {
 }
 
 /// A sandbox's listener for all of its tokens.
-pub(super) struct Gate {
+pub(crate) struct TokenProxy {
     url: String,
     signer: Signer,
-    tls: Tls,
+    tls: Arc<Tls>,
+    inbound: Arc<Inbound>,
 }
 
-impl Inbound {
-    pub async fn connect_token(
-        self: &Arc<Self>,
-        port: u16,
-        metadata: &str,
-    ) -> Result<ConnectToken> {
-        let grant = Grant::new(port, metadata)?;
-        let gate = self.gate.get_or_try_init(|| self.open_gate()).await?;
+impl TokenProxy {
+    pub async fn open(inbound: &Arc<Inbound>) -> Result<Arc<Self>> {
+        let listener = inbound.listeners.listen(inbound.publication.clone())?;
+        let proxy = Arc::new(Self {
+            url: format!("https://{}", listener.address),
+            signer: Signer::new(),
+            tls: inbound.listeners.tls(&listener, &["http/1.1"]).await?,
+            inbound: inbound.clone(),
+        });
+        let served = proxy.clone();
+        inbound.serve(listener, move |_, client| served.clone().carry(client));
+        Ok(proxy)
+    }
+
+    pub fn token(&self, port: u16, metadata: &str) -> Result<ConnectToken> {
         Ok(ConnectToken {
-            url: gate.url.clone(),
-            token: gate.signer.sign(&grant),
+            url: self.url.clone(),
+            token: self.signer.sign(&Grant::new(port, metadata)?),
         })
     }
 
-    async fn open_gate(self: &Arc<Self>) -> Result<Arc<Gate>> {
-        let tls = self.front.tls(&["http/1.1"]).await?;
-        let listener = self.front.listen()?;
-        let gate = Arc::new(Gate {
-            url: format!("https://{}", listener.address),
-            signer: Signer::new(),
-            tls,
-        });
-        let served = gate.clone();
-        self.serve(listener.socket, move |this, client| {
-            this.carry_http(served.clone(), client)
-        });
-        Ok(gate)
-    }
-
-    async fn carry_http(self: Arc<Self>, gate: Arc<Gate>, client: TcpStream) -> io::Result<()> {
-        let client = TokioIo::new(gate.tls.clone().accept(client).await?);
+    async fn carry(self: Arc<Self>, client: TcpStream) -> io::Result<()> {
+        let client = TokioIo::new(self.tls.clone().accept(client).await?);
         let upgrade = Arc::new(Upgrade::default());
         let service = service_fn(|request| {
-            let (this, gate, upgrade) = (self.clone(), gate.clone(), upgrade.clone());
-            async move { Ok::<_, Infallible>(this.respond(&gate, request, &upgrade).await) }
+            let (this, upgrade) = (self.clone(), upgrade.clone());
+            async move { Ok::<_, Infallible>(this.respond(request, &upgrade).await) }
         });
         let mut server = hyper::server::conn::http1::Builder::new();
         server
@@ -99,13 +92,8 @@ impl Inbound {
             .map(drop)
     }
 
-    async fn respond(
-        &self,
-        gate: &Gate,
-        mut request: Request<Incoming>,
-        upgrade: &Upgrade,
-    ) -> Reply {
-        let Some((grant, cookie)) = take_token(&gate.signer, &mut request) else {
+    async fn respond(&self, mut request: Request<Incoming>, upgrade: &Upgrade) -> Reply {
+        let Some((grant, cookie)) = take_token(&self.signer, &mut request) else {
             let mut reply = plain(
                 StatusCode::UNAUTHORIZED,
                 "A valid connect token is required.\n".to_owned(),
@@ -121,7 +109,7 @@ impl Inbound {
                 "Only HTTP and WebSocket are carried.\n".to_owned(),
             );
         }
-        let is_websocket = vouch(request.headers_mut(), grant.metadata);
+        let is_websocket = set_verified_data(request.headers_mut(), grant.metadata);
         let client = hyper::upgrade::on(&mut request);
         let mut reply = match self.forward(grant.port, request).await {
             Ok(mut reply) if reply.status() == StatusCode::SWITCHING_PROTOCOLS && is_websocket => {
@@ -148,7 +136,7 @@ impl Inbound {
         port: u16,
         request: Request<Incoming>,
     ) -> io::Result<Response<Incoming>> {
-        let server = TokioIo::new(self.dial(port).await?);
+        let server = TokioIo::new(self.inbound.dial(port).await?);
         let mut client = hyper::client::conn::http1::Builder::new();
         client.title_case_headers(true).preserve_header_case(true);
         let (mut sender, connection) = client.handshake(server).await.map_err(io::Error::other)?;
@@ -233,7 +221,7 @@ fn split_tokens<'a>(pairs: impl Iterator<Item = &'a str>) -> (Vec<String>, Vec<S
 }
 
 /// Makes `metadata` the only verified data that the server can see. True for a WebSocket request.
-fn vouch(headers: &mut HeaderMap, metadata: Option<HeaderValue>) -> bool {
+fn set_verified_data(headers: &mut HeaderMap, metadata: Option<HeaderValue>) -> bool {
     // CGI and WSGI servers read `_` as `-`.
     let lookalikes: Vec<_> = headers
         .keys()

@@ -2,7 +2,9 @@
 
 mod authority;
 mod connect;
-mod front;
+mod endpoint;
+mod listeners;
+mod pool;
 mod token;
 mod tunnel;
 
@@ -10,26 +12,33 @@ use std::io;
 use std::net::{Ipv4Addr, SocketAddr};
 use std::sync::Arc;
 
-use sandlot_runtime::{SocketKind, SocketSource};
+use sandlot_sys::{SocketKind, SocketSource};
 use tokio::net::{TcpListener, TcpSocket, TcpStream};
-use tokio::sync::{OnceCell, watch};
+use tokio::sync::watch;
 use tokio::time::sleep;
 use tokio_util::sync::CancellationToken;
 
+use crate::policy::Publication;
 use crate::relay::{Pipes, prepare};
-use crate::{ACCEPT_BACKOFF, DRAIN_TIME, MAX_CONNECTIONS};
+use crate::{DRAIN_TIME, MAX_CONNECTIONS};
 pub(crate) use authority::Authority;
 pub use connect::ConnectToken;
-pub(crate) use front::Front;
+pub(crate) use connect::TokenProxy;
+pub use endpoint::EndpointListener;
+pub(crate) use listeners::HostListeners;
+use listeners::Listener;
+pub(crate) use pool::AddressPool;
+pub(crate) use tunnel::open_tunnel;
 pub use tunnel::{PortKind, PortSpec, Tunnel};
 
 pub(crate) struct Inbound {
-    sockets: SocketSource,
-    front: Arc<Front>,
-    pipes: Pipes,
-    open: watch::Sender<usize>,
-    gate: OnceCell<Arc<connect::Gate>>,
-    closed: CancellationToken,
+    pub sockets: Arc<dyn SocketSource>,
+    pub listeners: Arc<HostListeners>,
+    pub publication: Publication,
+    pub pipes: Pipes,
+    /// The number of open connections.
+    pub open: watch::Sender<usize>,
+    pub closed: CancellationToken,
 }
 
 /// One of a sandbox's open connections.
@@ -53,26 +62,6 @@ impl Drop for Slot {
 }
 
 impl Inbound {
-    pub fn new(
-        sockets: SocketSource,
-        front: Arc<Front>,
-        pipes: Pipes,
-        closed: CancellationToken,
-    ) -> Arc<Self> {
-        Arc::new(Self {
-            sockets,
-            front,
-            pipes,
-            open: watch::Sender::new(0),
-            gate: OnceCell::new(),
-            closed,
-        })
-    }
-
-    pub fn open_connections(&self) -> watch::Receiver<usize> {
-        self.open.subscribe()
-    }
-
     pub async fn dial(&self, port: u16) -> io::Result<TcpStream> {
         let stream = self
             .socket_inside()
@@ -95,11 +84,7 @@ impl Inbound {
     }
 
     async fn socket_inside(&self) -> io::Result<TcpSocket> {
-        let socket = self
-            .sockets
-            .open(SocketKind::Tcp)
-            .await
-            .map_err(io::Error::other)?;
+        let socket = self.sockets.open_socket(SocketKind::Tcp).await?;
         rustix::io::ioctl_fionbio(&socket, true)?;
         Ok(TcpSocket::from_std_stream(socket.into()))
     }
@@ -107,7 +92,7 @@ impl Inbound {
     /// Hands each of `listener`'s connections to `carry`, until the sandbox ends.
     fn serve<F>(
         self: &Arc<Self>,
-        listener: TcpListener,
+        listener: Listener,
         carry: impl Fn(Arc<Self>, TcpStream) -> F + Send + 'static,
     ) where
         F: Future<Output = io::Result<()>> + Send + 'static,
@@ -115,10 +100,7 @@ impl Inbound {
         let this = self.clone();
         tokio::spawn(self.closed.clone().run_until_cancelled_owned(async move {
             loop {
-                let Ok((client, _)) = listener.accept().await else {
-                    sleep(ACCEPT_BACKOFF).await;
-                    continue;
-                };
+                let client = listener.accept().await;
                 let Some(slot) = Slot::take(&this.open) else {
                     continue;
                 };

@@ -7,7 +7,7 @@ use tokio::io::{AsyncWriteExt, copy_bidirectional_with_sizes};
 use tokio::net::TcpStream;
 
 use super::Inbound;
-use super::front::Tls;
+use super::listeners::Tls;
 use crate::relay::{close_gently, prepare, relay};
 use crate::{Error, Result};
 
@@ -67,54 +67,50 @@ pub struct Tunnel {
     pub tcp: Option<(String, u16)>,
 }
 
-impl Inbound {
-    pub async fn open_tunnel(
-        self: &Arc<Self>,
-        PortSpec { port, kind }: PortSpec,
-    ) -> Result<Tunnel> {
-        let tls = self
-            .front
-            .tls(if kind == PortKind::H2 {
-                &["h2", "http/1.1"]
-            } else {
-                &[]
-            })
-            .await?;
-        let secure = self.front.listen_for_tls()?;
-        self.serve(secure.socket, move |this, client| {
-            this.carry_tls(tls.clone(), client, port)
-        });
-        let mut tcp = None;
-        if kind == PortKind::Unencrypted {
-            let raw = self.front.listen()?;
-            self.serve(raw.socket, move |this, client| this.carry_raw(client, port));
-            tcp = Some((raw.address.ip().to_string(), raw.address.port()));
-        }
-        Ok(Tunnel {
-            container_port: port,
-            host: secure.address.ip().to_string(),
-            port: secure.address.port(),
-            tcp,
-        })
+pub(crate) async fn open_tunnel(inbound: &Arc<Inbound>, spec: PortSpec) -> Result<Tunnel> {
+    let (PortSpec { port, kind }, listeners) = (spec, &inbound.listeners);
+    let protocols: &[&str] = match kind {
+        PortKind::H2 => &["h2", "http/1.1"],
+        PortKind::Tls | PortKind::Unencrypted => &[],
+    };
+    let secure = listeners.listen_for_tls(inbound.publication.clone())?;
+    let tls = listeners.tls(&secure, protocols).await?;
+    let mut tunnel = Tunnel {
+        container_port: port,
+        host: secure.address.ip().to_string(),
+        port: secure.address.port(),
+        tcp: None,
+    };
+    inbound.serve(secure, move |inbound, client| {
+        carry_tls(inbound, tls.clone(), client, port)
+    });
+    if kind == PortKind::Unencrypted {
+        let raw = listeners.listen(inbound.publication.clone())?;
+        tunnel.tcp = Some((raw.address.ip().to_string(), raw.address.port()));
+        inbound.serve(raw, move |inbound, client| carry_raw(inbound, client, port));
     }
+    Ok(tunnel)
+}
 
-    async fn carry_raw(self: Arc<Self>, client: TcpStream, port: u16) -> io::Result<()> {
-        let server = self
-            .dial(port)
-            .await
-            .inspect_err(|_| close_gently(&client))?;
-        prepare(&server)?;
-        relay(&client, &server, &self.pipes).await;
-        Ok(())
-    }
+async fn carry_raw(inbound: Arc<Inbound>, client: TcpStream, port: u16) -> io::Result<()> {
+    let server = inbound.dial(port).await;
+    let server = server.inspect_err(|_| close_gently(&client))?;
+    prepare(&server)?;
+    relay(&client, &server, &inbound.pipes).await;
+    Ok(())
+}
 
-    async fn carry_tls(self: Arc<Self>, tls: Tls, client: TcpStream, port: u16) -> io::Result<()> {
-        let mut client = tls.accept(client).await?;
-        let Ok(mut server) = self.dial(port).await else {
-            return client.shutdown().await;
-        };
-        copy_bidirectional_with_sizes(&mut client, &mut server, BUFFER_BYTES, BUFFER_BYTES)
-            .await
-            .map(drop)
-    }
+async fn carry_tls(
+    inbound: Arc<Inbound>,
+    tls: Arc<Tls>,
+    client: TcpStream,
+    port: u16,
+) -> io::Result<()> {
+    let mut client = tls.accept(client).await?;
+    let Ok(mut server) = inbound.dial(port).await else {
+        return client.shutdown().await;
+    };
+    copy_bidirectional_with_sizes(&mut client, &mut server, BUFFER_BYTES, BUFFER_BYTES)
+        .await
+        .map(drop)
 }

@@ -1,45 +1,43 @@
-//! The parts of an nftables rule, encoded as linux/netfilter/nf_tables.h lays down.
+//! The parts of an nftables rule.
 
 use std::ops::RangeInclusive;
 
-use super::netlink::Request;
+use ipnet::Ipv4Net;
+use netlink_packet_core::{DefaultNla, Emitable, NLA_F_NESTED};
+use netlink_packet_netfilter::nftables::{
+    Cmp, DataAttribute, Expressions, Immediate, Meta, MetaKey, Operator, Payload, Register,
+    Verdict, VerdictAttribute,
+};
 
-const REGISTER: i32 = libc::NFT_REG_1;
+use super::interface::LOOPBACK_INDEX;
 
-const LIST_ELEMENT: u16 = 1;
-const EXPRESSION_NAME: u16 = 1;
-const EXPRESSION_DATA: u16 = 2;
-const DATA_VALUE: u16 = 1;
-const DATA_VERDICT: u16 = 2;
-const VERDICT_CODE: u16 = 1;
-const META_REGISTER: u16 = 1;
-const META_KEY: u16 = 2;
-const PAYLOAD_REGISTER: u16 = 1;
-const PAYLOAD_BASE: u16 = 2;
-const PAYLOAD_OFFSET: u16 = 3;
-const PAYLOAD_LENGTH: u16 = 4;
+const REGISTER: Register = Register::Reg1;
+
+// The crate has no types for these four expressions. See linux/netfilter/nf_tables.h.
 const RANGE_REGISTER: u16 = 1;
 const RANGE_OPERATION: u16 = 2;
 const RANGE_FIRST: u16 = 3;
 const RANGE_LAST: u16 = 4;
-const IMMEDIATE_REGISTER: u16 = 1;
-const IMMEDIATE_DATA: u16 = 2;
 const LOG_GROUP: u16 = 1;
 const REJECT_TYPE: u16 = 1;
+const REJECT_ICMP_CODE: u16 = 2;
 const REDIRECT_PORT_REGISTER: u16 = 1;
 
-const DESTINATION_ADDRESS_OFFSET: i32 = 16;
-const DESTINATION_PORT_OFFSET: i32 = 2;
-const TCP_FLAGS_OFFSET: i32 = 13;
+const DESTINATION_ADDRESS_OFFSET: u32 = 16;
+const DESTINATION_PORT_OFFSET: u32 = 2;
+const TCP_FLAGS_OFFSET: u32 = 13;
 const TCP_ACK: u8 = 0x10;
+const ICMP_PORT_UNREACHABLE: u8 = 3;
 
-/// A rule runs its steps in order, and stops at a match that fails.
+/// A match or an action. A rule runs its terms in order, and stops at a match that fails.
 #[derive(Clone)]
-pub(super) enum Step {
+pub(super) enum Term {
     Protocol(i32),
     NotProtocol(i32),
     Addresses(RangeInclusive<u32>),
+    NotAddresses(RangeInclusive<u32>),
     Ports(RangeInclusive<u16>),
+    FromLoopback,
     /// A TCP segment with ACK and no ECN flag: nearly all of an open connection, and never a SYN
     /// that opens one.
     Acknowledges,
@@ -50,111 +48,130 @@ pub(super) enum Step {
         port: u16,
     },
     Reset,
+    PortUnreachable,
     Accept,
     Drop,
 }
 
-impl Step {
-    pub fn encode(&self, request: &mut Request) {
+impl Term {
+    pub fn within(range: Ipv4Net) -> Self {
+        Self::Addresses(range.network().into()..=range.broadcast().into())
+    }
+
+    pub fn expressions(&self) -> Vec<Expressions> {
         let transport = libc::NFT_PAYLOAD_TRANSPORT_HEADER;
         match self {
-            Self::Protocol(protocol) => match_protocol(request, libc::NFT_RANGE_EQ, *protocol),
-            Self::NotProtocol(protocol) => match_protocol(request, libc::NFT_RANGE_NEQ, *protocol),
-            Self::Addresses(range) => {
-                load(
-                    request,
-                    libc::NFT_PAYLOAD_NETWORK_HEADER,
-                    DESTINATION_ADDRESS_OFFSET,
-                    4,
-                );
-                within(
-                    request,
-                    &range.start().to_be_bytes(),
-                    &range.end().to_be_bytes(),
-                );
+            Self::Protocol(number) => meta(MetaKey::L4Proto, Operator::Equal, &[*number as u8]),
+            Self::NotProtocol(number) => {
+                meta(MetaKey::L4Proto, Operator::NotEqual, &[*number as u8])
             }
-            Self::Ports(range) => {
-                load(request, transport, DESTINATION_PORT_OFFSET, 2);
-                within(
-                    request,
-                    &range.start().to_be_bytes(),
-                    &range.end().to_be_bytes(),
-                );
+            Self::FromLoopback => {
+                meta(MetaKey::Iif, Operator::Equal, &LOOPBACK_INDEX.to_ne_bytes())
             }
-            Self::Acknowledges => {
-                load(request, transport, TCP_FLAGS_OFFSET, 1);
-                within(request, &[TCP_ACK], &[TCP_ACK | 0x0f]);
-            }
+            Self::Addresses(addresses) => destination(libc::NFT_RANGE_EQ, addresses),
+            Self::NotAddresses(addresses) => destination(libc::NFT_RANGE_NEQ, addresses),
+            Self::Ports(ports) => vec![
+                load(transport, DESTINATION_PORT_OFFSET, 2),
+                range(
+                    libc::NFT_RANGE_EQ,
+                    &ports.start().to_be_bytes(),
+                    &ports.end().to_be_bytes(),
+                ),
+            ],
+            Self::Acknowledges => vec![
+                load(transport, TCP_FLAGS_OFFSET, 1),
+                range(libc::NFT_RANGE_EQ, &[TCP_ACK], &[TCP_ACK | 0x0f]),
+            ],
             Self::Log { group } => {
-                expression(request, "log", |log| {
-                    log.bytes(LOG_GROUP, &group.to_be_bytes())
-                });
+                let group = DefaultNla::new(LOG_GROUP, group.to_be_bytes().into());
+                vec![named("log", vec![group])]
             }
-            Self::Redirect { port } => {
-                immediate(request, REGISTER, |data| {
-                    data.bytes(DATA_VALUE, &port.to_be_bytes())
-                });
-                expression(request, "redir", |redirect| {
-                    redirect.number(REDIRECT_PORT_REGISTER, REGISTER)
-                });
-            }
+            Self::Redirect { port } => vec![
+                immediate(REGISTER, DataAttribute::Value(port.to_be_bytes().into())),
+                named(
+                    "redir",
+                    vec![number(REDIRECT_PORT_REGISTER, libc::NFT_REG_1)],
+                ),
+            ],
             Self::Reset => {
-                expression(request, "reject", |reject| {
-                    reject.number(REJECT_TYPE, libc::NFT_REJECT_TCP_RST)
-                });
+                let kind = number(REJECT_TYPE, libc::NFT_REJECT_TCP_RST);
+                vec![named("reject", vec![kind])]
             }
-            Self::Accept => verdict(request, libc::NF_ACCEPT),
-            Self::Drop => verdict(request, libc::NF_DROP),
+            Self::PortUnreachable => {
+                let kind = number(REJECT_TYPE, libc::NFT_REJECT_ICMP_UNREACH);
+                let code = DefaultNla::new(REJECT_ICMP_CODE, vec![ICMP_PORT_UNREACHABLE]);
+                vec![named("reject", vec![kind, code])]
+            }
+            Self::Accept => vec![verdict(libc::NF_ACCEPT)],
+            Self::Drop => vec![verdict(libc::NF_DROP)],
         }
     }
 }
 
-fn expression(request: &mut Request, name: &str, fill: impl FnOnce(&mut Request)) {
-    request.nested(LIST_ELEMENT, |element| {
-        element.text(EXPRESSION_NAME, name);
-        element.nested(EXPRESSION_DATA, fill);
-    });
+fn meta(key: MetaKey, operator: Operator, value: &[u8]) -> Vec<Expressions> {
+    vec![
+        Expressions::Meta(vec![Meta::DestinationRegister(REGISTER), Meta::Key(key)]),
+        Expressions::Cmp(vec![
+            Cmp::SourceRegister(REGISTER),
+            Cmp::Op(operator),
+            Cmp::Data(DataAttribute::Value(value.into())),
+        ]),
+    ]
 }
 
-fn load(request: &mut Request, header: i32, offset: i32, length: i32) {
-    expression(request, "payload", |payload| {
-        payload.number(PAYLOAD_REGISTER, REGISTER);
-        payload.number(PAYLOAD_BASE, header);
-        payload.number(PAYLOAD_OFFSET, offset);
-        payload.number(PAYLOAD_LENGTH, length);
-    });
+fn destination(operation: i32, addresses: &RangeInclusive<u32>) -> Vec<Expressions> {
+    let header = libc::NFT_PAYLOAD_NETWORK_HEADER;
+    let (first, last) = (addresses.start(), addresses.end());
+    vec![
+        load(header, DESTINATION_ADDRESS_OFFSET, 4),
+        range(operation, &first.to_be_bytes(), &last.to_be_bytes()),
+    ]
 }
 
-fn match_protocol(request: &mut Request, operation: i32, protocol: i32) {
-    expression(request, "meta", |meta| {
-        meta.number(META_REGISTER, REGISTER);
-        meta.number(META_KEY, libc::NFT_META_L4PROTO);
-    });
-    compare(request, operation, &[protocol as u8], &[protocol as u8]);
+fn load(header: i32, offset: u32, length: u32) -> Expressions {
+    Expressions::Payload(vec![
+        Payload::DestinationRegister(REGISTER),
+        Payload::Base(header as u32),
+        Payload::Offset(offset),
+        Payload::Len(length),
+    ])
 }
 
-fn within(request: &mut Request, first: &[u8], last: &[u8]) {
-    compare(request, libc::NFT_RANGE_EQ, first, last);
+fn range(operation: i32, first: &[u8], last: &[u8]) -> Expressions {
+    let bound = |kind, value: &[u8]| {
+        let data = DataAttribute::Value(value.into());
+        let mut bytes = vec![0; data.buffer_len()];
+        data.emit(&mut bytes);
+        DefaultNla::new(kind | NLA_F_NESTED, bytes)
+    };
+    let attributes = vec![
+        number(RANGE_REGISTER, libc::NFT_REG_1),
+        number(RANGE_OPERATION, operation),
+        bound(RANGE_FIRST, first),
+        bound(RANGE_LAST, last),
+    ];
+    named("range", attributes)
 }
 
-fn compare(request: &mut Request, operation: i32, first: &[u8], last: &[u8]) {
-    expression(request, "range", |range| {
-        range.number(RANGE_REGISTER, REGISTER);
-        range.number(RANGE_OPERATION, operation);
-        range.nested(RANGE_FIRST, |data| data.bytes(DATA_VALUE, first));
-        range.nested(RANGE_LAST, |data| data.bytes(DATA_VALUE, last));
-    });
+fn immediate(register: Register, data: DataAttribute) -> Expressions {
+    Expressions::Immediate(vec![
+        Immediate::DestinationRegister(register),
+        Immediate::Data(data),
+    ])
 }
 
-fn immediate(request: &mut Request, register: i32, data: impl FnOnce(&mut Request)) {
-    expression(request, "immediate", |immediate| {
-        immediate.number(IMMEDIATE_REGISTER, register);
-        immediate.nested(IMMEDIATE_DATA, data);
-    });
+fn verdict(code: i32) -> Expressions {
+    let code = VerdictAttribute::Code(Verdict::from(code as u32));
+    immediate(Register::Verdict, DataAttribute::Verdict(vec![code]))
 }
 
-fn verdict(request: &mut Request, code: i32) {
-    immediate(request, libc::NFT_REG_VERDICT, |data| {
-        data.nested(DATA_VERDICT, |verdict| verdict.number(VERDICT_CODE, code));
-    });
+fn named(name: &str, attributes: Vec<DefaultNla>) -> Expressions {
+    Expressions::Other {
+        expression_type: name.to_owned(),
+        attributes,
+    }
+}
+
+fn number(kind: u16, value: i32) -> DefaultNla {
+    DefaultNla::new(kind, value.to_be_bytes().into())
 }

@@ -1,99 +1,64 @@
-//! Netlink framing. No crate covers nftables without linking a C library, and the three route
-//! messages need nothing more.
+//! Sends netlink requests, and reads the kernel's errors.
 
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
+use netlink_packet_core::{
+    NLM_F_REQUEST, NLMSG_ERROR, NetlinkBuffer, NetlinkHeader, NetlinkMessage, NetlinkPayload,
+    NetlinkSerializable,
+};
 use rustix::io::Errno;
-use rustix::net::{RecvFlags, SendFlags, recv, send, sockopt};
+use rustix::net::netlink::SocketAddrNetlink;
+use rustix::net::{RecvFlags, SendFlags, recv, sendto, sockopt};
 
-const HEADER_LENGTH: usize = 16;
-const ATTRIBUTE_HEADER_LENGTH: usize = 4;
-const ALIGNMENT: usize = 4;
+/// A message's header, and the error number that follows it in an error.
+const ERROR_PREFIX_LENGTH: usize = 20;
 
 /// Messages that go to the kernel in one write.
 #[derive(Default)]
-pub(super) struct Request(Vec<u8>);
+pub(super) struct Batch(Vec<u8>);
 
-impl Request {
-    /// `header` is the family's own fixed header.
-    pub fn message(&mut self, kind: u16, flags: i32, header: &[u8], fill: impl FnOnce(&mut Self)) {
+impl Batch {
+    pub fn push(&mut self, message: impl NetlinkSerializable, flags: u16) {
+        let mut header = NetlinkHeader::default();
+        header.flags = NLM_F_REQUEST | flags;
+        let mut message = NetlinkMessage::new(header, NetlinkPayload::InnerMessage(message));
+        message.finalize();
         let start = self.0.len();
-        self.0.extend([0; 4]);
-        self.0.extend(kind.to_ne_bytes());
-        self.0
-            .extend(((libc::NLM_F_REQUEST | flags) as u16).to_ne_bytes());
-        self.0.extend([0; 8]);
-        self.0.extend(header);
-        fill(self);
-        let length = (self.0.len() - start) as u32;
-        self.0[start..start + 4].copy_from_slice(&length.to_ne_bytes());
+        self.0.resize(start + message.buffer_len(), 0);
+        message.serialize(&mut self.0[start..]);
     }
 
-    pub fn bytes(&mut self, kind: u16, value: &[u8]) {
-        self.attribute(kind, |request| request.0.extend(value));
-    }
-
-    pub fn text(&mut self, kind: u16, value: &str) {
-        self.attribute(kind, |request| request.0.extend(value.bytes().chain([0])));
-    }
-
-    /// Netfilter's numbers are big-endian.
-    pub fn number(&mut self, kind: u16, value: i32) {
-        self.bytes(kind, &value.to_be_bytes());
-    }
-
-    pub fn nested(&mut self, kind: u16, fill: impl FnOnce(&mut Self)) {
-        self.attribute(kind | libc::NLA_F_NESTED as u16, fill);
-    }
-
-    fn attribute(&mut self, kind: u16, fill: impl FnOnce(&mut Self)) {
-        let start = self.0.len();
-        self.0.extend([0; 2]);
-        self.0.extend(kind.to_ne_bytes());
-        fill(self);
-        let length = (self.0.len() - start) as u16;
-        self.0[start..start + 2].copy_from_slice(&length.to_ne_bytes());
-        self.0.resize(self.0.len().next_multiple_of(ALIGNMENT), 0);
+    /// Blocks, since the kernel does the work inside the write.
+    pub fn send(&self, socket: impl AsFd) -> io::Result<()> {
+        sockopt::set_socket_send_buffer_size(&socket, self.0.len() + 4096)?;
+        // With an explicit address the kernel checks our capabilities alone, and not also those of
+        // the socket's opener: a running container's init has dropped its own.
+        let kernel = SocketAddrNetlink::new(0, 0);
+        sendto(&socket, &self.0, SendFlags::empty(), &kernel)?;
+        Ok(())
     }
 }
 
-/// The type of a netfilter message.
-pub(super) fn netfilter_kind(subsystem: i32, message: i32) -> u16 {
-    (subsystem << 8 | message) as u16
+/// The error that a datagram reports. It may be cut off, as an error repeats the whole request.
+pub(super) fn error_in(datagram: &[u8]) -> Option<io::Error> {
+    let prefix: &[u8; ERROR_PREFIX_LENGTH] = datagram.first_chunk()?;
+    let errno = i32::from_ne_bytes(*prefix.last_chunk()?).saturating_neg();
+    let is_error = NetlinkBuffer::new(prefix).message_type() == NLMSG_ERROR;
+    is_error.then(|| io::Error::from_raw_os_error(errno))
 }
 
-/// `struct nfgenmsg`
-pub(super) fn netfilter_header(family: i32, resource: u16) -> [u8; 4] {
-    let [high, low] = resource.to_be_bytes();
-    [family as u8, 0, high, low]
-}
-
-/// The type and body of each message in a datagram.
-pub(super) fn messages(mut bytes: &[u8]) -> impl Iterator<Item = (u16, &[u8])> {
+/// The messages in a datagram, each with its header.
+pub(super) fn messages(mut bytes: &[u8]) -> impl Iterator<Item = &[u8]> {
     std::iter::from_fn(move || {
-        let length = u32::from_ne_bytes(*bytes.first_chunk()?) as usize;
-        let body = bytes.get(HEADER_LENGTH..length)?;
-        let kind = u16::from_ne_bytes([bytes[4], bytes[5]]);
-        bytes = bytes
-            .get(length.next_multiple_of(ALIGNMENT)..)
-            .unwrap_or_default();
-        Some((kind, body))
+        let length = NetlinkBuffer::new_checked(bytes).ok()?.length() as usize;
+        let message = bytes.get(..length)?;
+        bytes = bytes.get(length.next_multiple_of(4)..).unwrap_or_default();
+        Some(message)
     })
 }
 
-pub(super) fn attributes(mut bytes: &[u8]) -> impl Iterator<Item = (u16, &[u8])> {
-    std::iter::from_fn(move || {
-        let length = usize::from(u16::from_ne_bytes(*bytes.first_chunk()?));
-        let value = bytes.get(ATTRIBUTE_HEADER_LENGTH..length)?;
-        let kind = u16::from_ne_bytes([bytes[2], bytes[3]]);
-        bytes = bytes
-            .get(length.next_multiple_of(ALIGNMENT)..)
-            .unwrap_or_default();
-        Some((kind, value))
-    })
-}
-
+/// A netlink socket. It acts on the network namespace in which it was opened.
 pub(crate) struct Netlink(OwnedFd);
 
 impl From<OwnedFd> for Netlink {
@@ -103,23 +68,16 @@ impl From<OwnedFd> for Netlink {
 }
 
 impl Netlink {
-    /// The kernel does the work inside the write, which can wait for its locks. By then any
-    /// complaint is queued, so silence is success.
-    pub(super) fn execute(&self, request: &Request) -> io::Result<()> {
-        sockopt::set_socket_send_buffer_size(self, request.0.len() + 4096)?;
-        send(self, &request.0, SendFlags::empty())?;
-
-        let mut outcome = Ok(());
-        let mut reply = [0; HEADER_LENGTH + 4];
+    /// Blocks. Any error is queued by the time that the batch is sent, so no reply means success.
+    pub(super) fn execute(&self, batch: &Batch) -> io::Result<()> {
+        batch.send(self)?;
+        let mut first_error = None;
+        let mut reply = [0; ERROR_PREFIX_LENGTH];
         loop {
             match recv(self, &mut reply, RecvFlags::DONTWAIT) {
-                Ok(_) => {
-                    let [.., a, b, c, d] = reply;
-                    let errno = i32::from_ne_bytes([a, b, c, d]).saturating_neg();
-                    outcome = outcome.and(Err(io::Error::from_raw_os_error(errno)));
-                }
-                Err(Errno::AGAIN) => return outcome,
-                // More complaints than the socket holds. The first ones are still queued.
+                Ok(_) => first_error = first_error.or(error_in(&reply)),
+                Err(Errno::AGAIN) => return first_error.map_or(Ok(()), Err),
+                // More errors than the socket holds. The first ones are still queued.
                 Err(Errno::NOBUFS) => {}
                 Err(errno) => return Err(errno.into()),
             }

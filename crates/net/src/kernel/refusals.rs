@@ -1,23 +1,19 @@
 //! The packets that the firewall refused, as its log rule reports them.
 
-use std::io;
 use std::net::{Ipv4Addr, SocketAddrV4};
-use std::os::fd::OwnedFd;
 
-use rustix::io::Errno;
-use rustix::net::{RecvFlags, recv, sockopt};
-use sandlot_runtime::watch;
-use tokio::io::Interest;
-use tokio::io::unix::AsyncFd;
+use netlink_packet_core::{NetlinkMessage, NetlinkPayload};
+use netlink_packet_netfilter::nflog::{ConfigCmd, ConfigMode, ConfigNla, PacketNla, ULogMessage};
+use netlink_packet_netfilter::{
+    NetfilterHeader, NetfilterMessage, NetfilterMessageInner, NetfilterProtoFamily,
+};
 
-use super::netlink::{Netlink, Request, attributes, messages, netfilter_header, netfilter_kind};
+use super::netlink::{Batch, messages};
 
 pub(super) const LOG_GROUP: u16 = 0;
 
 /// Enough for the headers and a DNS query with the longest name.
 const COPIED_BYTES: u32 = 400;
-/// The kernel grants what its own limit allows.
-const QUEUE_BYTES: usize = 1 << 20;
 const UDP_HEADER_LENGTH: usize = 8;
 
 #[derive(Debug, PartialEq)]
@@ -29,61 +25,40 @@ pub(crate) enum Refusal<'a> {
     Lost,
 }
 
-pub(crate) struct RefusalLog(AsyncFd<OwnedFd>);
+/// The message that has the log sent to its socket.
+pub(super) fn subscription() -> Batch {
+    let config = ULogMessage::Config(vec![
+        ConfigNla::Cmd(ConfigCmd::Bind),
+        ConfigNla::Mode(ConfigMode::new_packet(COPIED_BYTES)),
+        // Unbatched, a report is queued before the refused call returns.
+        ConfigNla::QThresh(1),
+    ]);
+    let header = NetfilterHeader::new(NetfilterProtoFamily::Unspec, 0, LOG_GROUP);
+    let mut batch = Batch::default();
+    batch.push(NetfilterMessage::new(header, config), 0);
+    batch
+}
 
-impl RefusalLog {
-    pub fn subscribe(socket: Netlink) -> io::Result<Self> {
-        let kind = netfilter_kind(libc::NFNL_SUBSYS_ULOG, libc::NFULNL_MSG_CONFIG);
-        let mut request = Request::default();
-        request.message(
-            kind,
-            0,
-            &netfilter_header(libc::AF_UNSPEC, LOG_GROUP),
-            |config| {
-                config.bytes(
-                    libc::NFULA_CFG_CMD as u16,
-                    &[libc::NFULNL_CFG_CMD_BIND as u8],
-                );
-                let mode = [
-                    &COPIED_BYTES.to_be_bytes()[..],
-                    &[libc::NFULNL_COPY_PACKET as u8, 0],
-                ];
-                config.bytes(libc::NFULA_CFG_MODE as u16, &mode.concat());
-                // Unbatched, a report is queued before the refused call returns.
-                config.number(libc::NFULA_CFG_QTHRESH as u16, 1);
-            },
-        );
-        socket.execute(&request)?;
-        sockopt::set_socket_recv_buffer_size(&socket, QUEUE_BYTES)?;
-        Ok(Self(watch(socket.into(), Interest::READABLE)?))
-    }
-
-    /// Waits for new reports. The caller must then read all that are queued.
-    pub async fn arrival(&self) -> io::Result<()> {
-        self.0.readable().await?.clear_ready();
-        Ok(())
-    }
-
-    /// Hands over one queued report. False when there is none.
-    pub fn read(&self, mut report: impl FnMut(Refusal<'_>)) -> bool {
-        let mut datagram = [0; 2048];
-        match recv(&self.0, &mut datagram, RecvFlags::DONTWAIT) {
-            Ok((length, _)) => packets(&datagram[..length])
-                .filter_map(parse_packet)
-                .for_each(report),
-            Err(Errno::NOBUFS) => report(Refusal::Lost),
-            Err(_) => return false,
-        }
-        true
+pub(super) fn parse(datagram: &[u8], mut report: impl FnMut(Refusal<'_>)) {
+    for packet in messages(datagram).filter_map(logged_packet) {
+        parse_packet(&packet).map(&mut report);
     }
 }
 
-fn packets(datagram: &[u8]) -> impl Iterator<Item = &[u8]> {
-    let packet_kind = netfilter_kind(libc::NFNL_SUBSYS_ULOG, libc::NFULNL_MSG_PACKET);
-    messages(datagram)
-        .filter(move |(kind, _)| *kind == packet_kind)
-        .flat_map(|(_, body)| attributes(body.get(size_of::<u32>()..).unwrap_or_default()))
-        .filter_map(|(kind, value)| (kind == libc::NFULA_PAYLOAD as u16).then_some(value))
+fn logged_packet(message: &[u8]) -> Option<Vec<u8>> {
+    let message = NetlinkMessage::<NetfilterMessage>::deserialize(message).ok()?;
+    let NetlinkPayload::InnerMessage(message) = message.payload else {
+        return None;
+    };
+    let NetfilterMessageInner::ULog(ULogMessage::Packet(attributes)) = message.inner else {
+        return None;
+    };
+    attributes
+        .into_iter()
+        .find_map(|attribute| match attribute {
+            PacketNla::Payload(packet) => Some(packet),
+            _ => None,
+        })
 }
 
 /// A raw socket lets the sandbox choose every byte of `packet`.
@@ -130,7 +105,6 @@ mod tests {
         #[test]
         fn only_a_whole_ip_header_is_reported(bytes in prop::collection::vec(0u8..24, 0..64)) {
             prop_assert!(parse_packet(&bytes).is_none() || bytes.len() >= 20);
-            prop_assert!(attributes(&bytes).count() <= bytes.len() / 4);
             prop_assert!(messages(&bytes).count() <= bytes.len() / 16);
         }
     }

@@ -1,122 +1,79 @@
-//! The life of one outbound connection.
+//! One outbound connection.
 
+use std::fmt::Display;
 use std::io;
 use std::net::SocketAddrV4;
-use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
-use rustix::io::Errno;
-use rustix::net::{SocketFlags, accept_with, sockopt};
-use tokio::io::AsyncWriteExt;
+use tokio::io::{AsyncWriteExt, copy_bidirectional};
 use tokio::net::TcpStream;
-use tokio::time::{sleep, timeout};
+use tokio::time::timeout;
 
-use super::{Outbound, Sockets, addresses_of, hello};
-use crate::DRAIN_TIME;
+use super::{Proxy, Resolver, addresses_of, hello};
+use crate::ConnectionFault;
+use crate::faults::CutStream;
 use crate::policy::{TLS_PORT, Verdict};
 use crate::relay::{prepare, relay};
 
 const HELLO_TIMEOUT: Duration = Duration::from_secs(30);
-/// For each of a name's addresses but the last, which gets the kernel's own patience.
+/// For each of a name's addresses but the last, which gets the kernel's own timeout.
 const NEXT_ADDRESS_AFTER: Duration = Duration::from_secs(5);
 
-impl Outbound {
-    /// Takes one connection off the listener's queue. False when there is none.
-    pub(super) fn accept(self: &Arc<Self>, sockets: &Sockets) -> io::Result<bool> {
-        let Some(proxy) = &sockets.proxy else {
-            return Ok(false);
-        };
-        let mut attempts = self.attempts.lock();
-        let client = match accept_with(
-            &proxy.listener,
-            SocketFlags::CLOEXEC | SocketFlags::NONBLOCK,
-        ) {
-            Ok(client) => client,
-            Err(Errno::AGAIN) => return Ok(false),
-            Err(errno) => return Err(errno.into()),
-        };
-        let Ok(target) = sockopt::ip_original_dst(&client) else {
-            return Ok(true);
-        };
-        let Ok(slot) = self.connections.clone().try_acquire_owned() else {
-            attempts.by_address(target, false, "too many open connections");
-            return Ok(true);
-        };
-        let verdict = self
-            .policy()
-            .decide(target.into(), None, &self.host.last_view().addresses);
-        match &verdict {
-            Verdict::Deny(rule) => {
-                attempts.by_address(target, false, rule);
-                return Ok(true);
-            }
-            Verdict::Allow { rule, .. } => attempts.by_address(target, true, rule),
-            Verdict::NeedsName | Verdict::Resolver => {}
-        }
+pub(super) struct Connection {
+    pub proxy: Arc<Proxy>,
+    pub client: TcpStream,
+    /// What the container dialled.
+    pub target: SocketAddrV4,
+    /// The name that it had looked up to get that address.
+    pub looked_up: Option<String>,
+}
 
-        let client = TcpStream::from_std(client.into())?;
-        let this = self.clone();
-        tokio::spawn(async move {
-            let _slot = slot;
-            // However it fails, the sandbox sees what it would see of a real peer: a reset.
-            tokio::select! {
-                _ = this.carry(client, target, verdict) => {}
-                () = async { this.closed.cancelled().await; sleep(DRAIN_TIME).await } => {}
-            }
-        });
-        Ok(true)
-    }
-
-    async fn carry(
-        &self,
-        mut client: TcpStream,
-        target: SocketAddrV4,
-        verdict: Verdict,
-    ) -> io::Result<()> {
+impl Connection {
+    pub async fn carry(mut self, verdict: Verdict) -> io::Result<()> {
+        let (proxy, target) = (self.proxy.clone(), self.target);
         match verdict {
             Verdict::Allow { dial, .. } => {
                 let carried = async {
-                    self.join(&client, TcpStream::connect(dial).await?, &[])
+                    let host = self.looked_up.take();
+                    let host = host.unwrap_or_else(|| target.ip().to_string());
+                    let cut_after = self.inject_fault(&host).await?;
+                    self.join(TcpStream::connect(dial).await?, &[], cut_after)
                         .await
                 };
-                self.while_allowed(target, None, carried).await
+                proxy.while_allowed(target, None, carried).await
             }
-            Verdict::NeedsName => self.carry_by_name(&mut client, target).await,
-            Verdict::Resolver => self.serve_stream(&mut client).await,
-            Verdict::Deny(_) => Ok(()),
+            Verdict::NeedsName => self.carry_by_name().await,
+            Verdict::Resolver => Resolver(proxy).serve_stream(&mut self.client).await,
+            Verdict::Deny(_) | Verdict::NeedsPublication => Ok(()),
         }
     }
 
     /// Dials the name in the TLS handshake, whatever address the sandbox chose.
-    async fn carry_by_name(&self, client: &mut TcpStream, target: SocketAddrV4) -> io::Result<()> {
-        let Ok(Some(hello)) = timeout(HELLO_TIMEOUT, hello::read(&mut *client)).await else {
-            self.attempts.lock().by_address(
-                target,
-                false,
-                "no TLS server name to match the allowlist",
-            );
+    async fn carry_by_name(mut self) -> io::Result<()> {
+        let proxy = self.proxy.clone();
+        let Ok(Some(hello)) = timeout(HELLO_TIMEOUT, hello::read(&mut self.client)).await else {
+            let rule = "no TLS server name to match the allowlist";
+            proxy.attempts.lock().by_address(self.target, false, rule);
             return Ok(());
         };
         let name = hello.name.as_str();
-        let record = |allowed, rule: &dyn std::fmt::Display| {
-            self.attempts.lock().by_name(name, TLS_PORT, allowed, rule)
+        let record = |allowed, rule: &dyn Display| {
+            proxy.attempts.lock().by_name(name, TLS_PORT, allowed, rule)
         };
-        if let Err(rule) = self.policy().may_dial_by_name(name) {
+        if let Err(rule) = proxy.policy().may_dial_by_name(name) {
             record(false, &rule);
             return Ok(());
         }
-        let view = self.host.view().await.map_err(io::Error::other)?;
+        let view = proxy.host.view().await.map_err(io::Error::other)?;
         let addresses = addresses_of(name, &view).await;
         if addresses.is_empty() {
             record(false, &"the name has no address");
         }
+        let cut_after = self.inject_fault(name).await?;
         for (index, address) in addresses.iter().enumerate() {
             let target = SocketAddrV4::new(*address, TLS_PORT);
-            let dial = match self
-                .policy()
-                .decide(target.into(), Some(name), &view.addresses)
-            {
+            let dial = match proxy.decide(&proxy.policy(), target, Some(name)) {
                 Verdict::Allow { dial, rule } => {
                     record(true, &rule);
                     dial
@@ -125,65 +82,47 @@ impl Outbound {
                     record(false, &rule);
                     continue;
                 }
-                Verdict::NeedsName | Verdict::Resolver => continue,
+                _ => continue,
             };
-            let patience = if index + 1 < addresses.len() {
+            let wait = if index + 1 < addresses.len() {
                 NEXT_ADDRESS_AFTER
             } else {
                 Duration::MAX
             };
-            if let Ok(Ok(server)) = timeout(patience, TcpStream::connect(dial)).await {
-                return self
-                    .while_allowed(target, Some(name), self.join(client, server, &hello.bytes))
-                    .await;
+            if let Ok(Ok(server)) = timeout(wait, TcpStream::connect(dial)).await {
+                let joined = self.join(server, &hello.bytes, cut_after);
+                return proxy.while_allowed(target, Some(name), joined).await;
             }
         }
         Ok(())
+    }
+
+    /// Refuses or delays the connection if a fault says so. Gives the bytes to cut it after.
+    async fn inject_fault(&self, host: &str) -> io::Result<Option<u64>> {
+        let faults = self.proxy.faults.as_ref();
+        match faults.and_then(|faults| faults(host, self.target.port())) {
+            Some(ConnectionFault::Refuse) => return Err(io::ErrorKind::ConnectionRefused.into()),
+            Some(ConnectionFault::CutAfter(bytes)) => return Ok(Some(bytes)),
+            Some(ConnectionFault::Delay(delay)) => delay.await,
+            None => {}
+        }
+        Ok(None)
     }
 
     async fn join(
-        &self,
-        client: &TcpStream,
+        self,
         mut server: TcpStream,
         already_read: &[u8],
+        cut_after: Option<u64>,
     ) -> io::Result<()> {
         prepare(&server)?;
         server.write_all(already_read).await?;
-        relay(client, &server, &self.pipes).await;
-        Ok(())
-    }
-
-    /// Runs `work` for as long as the policy, and each that replaces it, allows `target`.
-    async fn while_allowed(
-        &self,
-        target: SocketAddrV4,
-        name: Option<&str>,
-        work: impl Future<Output = io::Result<()>>,
-    ) -> io::Result<()> {
-        let mut work = pin!(work);
-        loop {
-            let view = self.host.view().await.map_err(io::Error::other)?;
-            let mut policy = self.policy.lock().subscribe();
-            let verdict = policy.borrow().decide(target.into(), name, &view.addresses);
-            let rule = match verdict {
-                Verdict::Allow { .. } => tokio::select! {
-                    biased;
-                    _ = policy.changed() => continue,
-                    outcome = &mut work => return outcome,
-                },
-                Verdict::Deny(rule) => format!("cut: {rule}"),
-                Verdict::NeedsName | Verdict::Resolver => {
-                    "cut: it was allowed by address".to_owned()
-                }
-            };
-            match name {
-                Some(name) => self
-                    .attempts
-                    .lock()
-                    .by_name(name, target.port(), false, rule),
-                None => self.attempts.lock().by_address(target, false, rule),
-            }
+        let Some(bytes_left) = cut_after else {
+            relay(&self.client, &server, &self.proxy.pipes).await;
             return Ok(());
-        }
+        };
+        let stream = self.client;
+        let mut client = CutStream { stream, bytes_left };
+        copy_bidirectional(&mut client, &mut server).await.map(drop)
     }
 }

@@ -7,14 +7,16 @@ use std::sync::Arc;
 use hickory_proto::op::{Message, MessageType, OpCode, Query, ResponseCode};
 use hickory_proto::rr::{DNSClass, Name, RData, Record, RecordType};
 use tokio::net::{TcpStream, UdpSocket};
+use tokio::sync::Semaphore;
 
-use super::{Outbound, upstream};
+use super::{Proxy, upstream};
 use crate::host::HostView;
 use crate::policy::DNS_PORT;
 use crate::policy::ranges::{HOST_ALIAS, HOST_ALIAS_NAME};
 use crate::relay::close_gently;
 
 const MAX_QUERY_BYTES: usize = 512;
+const MAX_LOOKUPS: usize = 128;
 
 /// The name that a datagram asks for, if it is a query.
 pub(super) fn queried_name(datagram: &[u8]) -> Option<String> {
@@ -48,11 +50,15 @@ fn addresses_in(reply: &Message) -> impl Iterator<Item = Ipv4Addr> {
         })
 }
 
-impl Outbound {
-    pub(super) async fn serve_datagrams(self: &Arc<Self>, socket: &Arc<UdpSocket>) {
+#[derive(Clone)]
+pub(super) struct Resolver(pub Arc<Proxy>);
+
+impl Resolver {
+    pub async fn serve_datagrams(&self, socket: &Arc<UdpSocket>) {
+        let lookups = Arc::new(Semaphore::new(MAX_LOOKUPS));
         let mut datagram = [0; MAX_QUERY_BYTES];
         // Past the limit, queries wait in the socket.
-        while let Ok(slot) = self.lookups.clone().acquire_owned().await {
+        while let Ok(slot) = lookups.clone().acquire_owned().await {
             let Ok((length, client)) = socket.recv_from(&mut datagram).await else {
                 continue;
             };
@@ -63,7 +69,7 @@ impl Outbound {
                 continue;
             }
             let (this, socket) = (self.clone(), socket.clone());
-            tokio::spawn(self.closed.clone().run_until_cancelled_owned(async move {
+            tokio::spawn(self.0.closed.clone().run_until_cancelled_owned(async move {
                 let _slot = slot;
                 let reply = this.answer(&request).await;
                 let mut bytes = reply.to_vec().ok()?;
@@ -75,7 +81,7 @@ impl Outbound {
         }
     }
 
-    pub(super) async fn serve_stream(&self, client: &mut TcpStream) -> io::Result<()> {
+    pub async fn serve_stream(&self, client: &mut TcpStream) -> io::Result<()> {
         close_gently(client);
         loop {
             let request = upstream::read_framed(client).await?;
@@ -111,13 +117,17 @@ impl Outbound {
             return Err(ResponseCode::NotImp);
         }
         let name = plain_name(query.name());
-        if let Err(rule) = self.policy().may_resolve(&name) {
-            self.attempts.lock().by_name(&name, DNS_PORT, false, rule);
+        let proxy = &self.0;
+        if let Some(address) = proxy.bridge.get().and_then(|it| it.address_of(&name)) {
+            return Ok(reply_with(query, vec![address]));
+        }
+        if let Err(rule) = proxy.policy().may_resolve(&name) {
+            proxy.attempts.lock().by_name(&name, DNS_PORT, false, rule);
             return Err(ResponseCode::NXDomain);
         }
-        let view = self.host.view().await.or(Err(ResponseCode::ServFail))?;
+        let view = proxy.host.view().await.or(Err(ResponseCode::ServFail))?;
         let found = look_up(query, &view).await.ok_or(ResponseCode::ServFail)?;
-        let mut attempts = self.attempts.lock();
+        let mut attempts = proxy.attempts.lock();
         addresses_in(&found).for_each(|address| attempts.remember_name(address, &name));
         Ok(found)
     }
@@ -134,25 +144,28 @@ pub(crate) async fn addresses_of(name: &str, view: &HostView) -> Vec<Ipv4Addr> {
 
 async fn look_up(query: &Query, view: &HostView) -> Option<Message> {
     let name = plain_name(query.name());
-    let listed = if name == HOST_ALIAS_NAME {
-        vec![HOST_ALIAS]
-    } else {
-        view.listed(&name)
-    };
-    let mut reply = Message::response(0, OpCode::Query);
-    match query.query_type() {
-        RecordType::A if !listed.is_empty() => {
-            let record = |address: Ipv4Addr| {
-                Record::from_rdata(query.name().clone(), 0, RData::A(address.into()))
-            };
-            reply.answers = listed.into_iter().map(record).collect();
-        }
-        // There is no IPv6 route, so such an address would only be tried in vain.
-        RecordType::AAAA => {}
-        _ if name == HOST_ALIAS_NAME => {}
-        _ => return upstream::ask(&view.nameservers, query).await,
+    if name == HOST_ALIAS_NAME {
+        return Some(reply_with(query, vec![HOST_ALIAS]));
     }
-    Some(reply)
+    let listed = view.listed(&name);
+    match query.query_type() {
+        RecordType::A if !listed.is_empty() => Some(reply_with(query, listed)),
+        // There is no IPv6 route, so such an address would only be tried in vain.
+        RecordType::AAAA => Some(reply_with(query, Vec::new())),
+        _ => upstream::ask(&view.nameservers, query).await,
+    }
+}
+
+/// The answer for a name that has these addresses and no other records. It is not to be cached.
+fn reply_with(query: &Query, addresses: Vec<Ipv4Addr>) -> Message {
+    let mut reply = Message::response(0, OpCode::Query);
+    if query.query_type() == RecordType::A {
+        let record = |address: Ipv4Addr| {
+            Record::from_rdata(query.name().clone(), 0, RData::A(address.into()))
+        };
+        reply.answers = addresses.into_iter().map(record).collect();
+    }
+    reply
 }
 
 #[cfg(test)]

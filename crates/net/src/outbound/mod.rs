@@ -1,101 +1,81 @@
-//! One sandbox's way out: the sockets in its namespace, its policy and its record.
+//! One container's way out: the task that serves the sockets in its namespace.
 
 mod connection;
 mod dns;
 mod hello;
+mod proxy;
 mod sockets;
 mod upstream;
 
+use std::io;
 use std::net::SocketAddrV4;
 use std::sync::{Arc, Weak};
 
-use futures::future::OptionFuture;
-use parking_lot::Mutex;
+use rustix::io::Errno;
+use rustix::net::{SocketFlags, accept_with, sockopt};
+use tokio::net::TcpStream;
 use tokio::runtime::Handle;
 use tokio::sync::{Semaphore, watch};
 use tokio::task::coop::consume_budget;
-use tokio_util::sync::CancellationToken;
+use tokio::time::sleep;
 
-use crate::attempts::{Attempt, Attempts};
+use crate::attempts::Attempt;
 use crate::error::unblock;
-use crate::host::Host;
 use crate::kernel::Refusal;
 use crate::policy::ranges::RESOLVER;
 use crate::policy::{DNS_PORT, Policy, Verdict};
-use crate::relay::Pipes;
-use crate::{ACCEPT_BACKOFF, Error, MAX_CONNECTIONS, Result};
+use crate::{ACCEPT_BACKOFF, DRAIN_TIME, Error, MAX_CONNECTIONS, Result};
+use connection::Connection;
+use dns::Resolver;
 pub(crate) use dns::addresses_of;
-pub(crate) use sockets::{SOCKET_KINDS, Sockets};
+pub(crate) use proxy::Proxy;
+pub(crate) use sockets::{Sockets, Wiring};
 
 /// More than either kernel queue holds, so catching up ends even while a sandbox refills them.
 const MAX_CATCH_UP: usize = 5000;
-const MAX_LOOKUPS: usize = 128;
 
 pub(crate) struct Outbound {
-    /// Each policy has a channel of its own, which tells its connections that it was replaced and
-    /// tells the replacer when they have all reacted.
-    policy: Mutex<watch::Sender<Arc<Policy>>>,
-    /// Held from taking an attempt off a kernel queue until it is on record.
-    attempts: Mutex<Attempts>,
-    /// The serving task owns them, so that they close when it ends.
+    pub proxy: Arc<Proxy>,
+    /// The serving task owns them, so that they close when it ends. A container that needs no way
+    /// out has none on a host without nftables.
     sockets: Weak<Sockets>,
     connections: Arc<Semaphore>,
-    lookups: Arc<Semaphore>,
-    host: Host,
-    pipes: Pipes,
-    closed: CancellationToken,
     runtime: Handle,
 }
 
 impl Outbound {
-    pub fn start(
-        sockets: Sockets,
-        policy: Arc<Policy>,
-        host: Host,
-        pipes: Pipes,
-        closed: CancellationToken,
-    ) -> Arc<Self> {
-        let sockets = Arc::new(sockets);
+    pub fn start(proxy: Proxy, sockets: Option<Sockets>) -> Arc<Self> {
+        let sockets = sockets.map(Arc::new);
         let outbound = Arc::new(Self {
-            policy: Mutex::new(watch::Sender::new(policy)),
-            attempts: Mutex::default(),
-            sockets: Arc::downgrade(&sockets),
+            proxy: Arc::new(proxy),
+            sockets: sockets.as_ref().map(Arc::downgrade).unwrap_or_default(),
             connections: Arc::new(Semaphore::new(MAX_CONNECTIONS)),
-            lookups: Arc::new(Semaphore::new(MAX_LOOKUPS)),
-            host,
-            pipes,
-            closed,
             runtime: Handle::current(),
         });
-        let this = outbound.clone();
-        tokio::spawn(async move {
-            this.closed.run_until_cancelled(this.serve(&sockets)).await;
-            // Netfilter sockets can take an RCU grace period to close.
-            tokio::task::spawn_blocking(move || drop(sockets));
-        });
+        if let Some(sockets) = sockets {
+            let this = outbound.clone();
+            tokio::spawn(async move {
+                let closed = &this.proxy.closed;
+                closed.run_until_cancelled(this.serve(&sockets)).await;
+                // Netfilter sockets can take an RCU grace period to close.
+                tokio::task::spawn_blocking(move || drop(sockets));
+            });
+        }
         outbound
-    }
-
-    pub fn policy(&self) -> Arc<Policy> {
-        self.policy.lock().borrow().clone()
     }
 
     /// Returns once the connections that `policy` does not allow have stopped.
     pub async fn replace_policy(self: &Arc<Self>, policy: Policy) -> Result<()> {
-        let sockets = self.sockets.upgrade().ok_or(Error::Closed)?;
         let this = self.clone();
         let replaced = unblock(move || {
-            this.catch_up();
-            if let Some(firewall) = &sockets.firewall {
-                let view = this.host.view_blocking()?;
-                firewall
-                    .replace(&policy, &view.addresses)
-                    .map_err(Error::Firewall)?;
+            if let Some(sockets) = this.sockets.upgrade() {
+                let view = this.proxy.host.view_blocking()?;
+                let applied =
+                    (sockets.firewall).replace(&policy, &view.addresses, || this.catch_up());
+                applied.map_err(Error::Firewall)?;
             }
-            let replaced = std::mem::replace(
-                &mut *this.policy.lock(),
-                watch::Sender::new(Arc::new(policy)),
-            );
+            let channel = watch::Sender::new(Arc::new(policy));
+            let replaced = std::mem::replace(&mut *this.proxy.policy.lock(), channel);
             replaced.send_modify(|_| {});
             Ok(replaced)
         });
@@ -103,13 +83,13 @@ impl Outbound {
         Ok(())
     }
 
-    pub fn attempts(self: &Arc<Self>) -> Vec<Attempt> {
+    pub fn attempts(&self) -> Vec<Attempt> {
         self.catch_up();
-        self.attempts.lock().entries()
+        self.proxy.attempts.lock().entries()
     }
 
     /// Takes in what the kernel has queued and the serving task has not seen yet.
-    pub fn catch_up(self: &Arc<Self>) {
+    pub fn catch_up(&self) {
         let Some(sockets) = self.sockets.upgrade() else {
             return;
         };
@@ -118,52 +98,82 @@ impl Outbound {
         (0..MAX_CATCH_UP).all(|_| self.accept(&sockets).unwrap_or(false));
     }
 
-    async fn serve(self: &Arc<Self>, sockets: &Sockets) {
-        let refusals = sockets.refusals.as_ref().map(|log| async {
-            while log.arrival().await.is_ok() {
+    async fn serve(&self, sockets: &Sockets) {
+        let refusals = async {
+            while sockets.firewall.arrival().await.is_ok() {
                 while self.record_refusal(sockets) {
                     consume_budget().await;
                 }
             }
-        });
-        let connections = sockets.proxy.as_ref().map(|proxy| async {
-            while let Ok(mut ready) = proxy.listener.readable().await {
+        };
+        let connections = async {
+            while let Ok(mut ready) = sockets.listener.readable().await {
                 match self.accept(sockets) {
                     Ok(true) => consume_budget().await,
                     Ok(false) => ready.clear_ready(),
-                    Err(_) => tokio::time::sleep(ACCEPT_BACKOFF).await,
+                    Err(_) => sleep(ACCEPT_BACKOFF).await,
                 }
             }
+        };
+        let resolver = Resolver(self.proxy.clone());
+        let lookups = resolver.serve_datagrams(&sockets.resolver);
+        tokio::join!(refusals, connections, lookups);
+    }
+
+    /// Takes one connection off the listener's queue. False when there is none.
+    fn accept(&self, sockets: &Sockets) -> io::Result<bool> {
+        let mut attempts = self.proxy.attempts.lock();
+        let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
+        let client = match accept_with(&sockets.listener, flags) {
+            Ok(client) => client,
+            Err(Errno::AGAIN) => return Ok(false),
+            Err(errno) => return Err(errno.into()),
+        };
+        let Ok(target) = sockopt::ip_original_dst(&client) else {
+            return Ok(true);
+        };
+        let Ok(slot) = self.connections.clone().try_acquire_owned() else {
+            attempts.by_address(target, false, "too many open connections");
+            return Ok(true);
+        };
+        let verdict = self.proxy.decide(&self.proxy.policy(), target, None);
+        match &verdict {
+            Verdict::Deny(rule) => {
+                attempts.by_address(target, false, rule);
+                return Ok(true);
+            }
+            Verdict::Allow { rule, .. } => attempts.by_address(target, true, rule),
+            _ => {}
+        }
+
+        let connection = Connection {
+            proxy: self.proxy.clone(),
+            client: TcpStream::from_std(client.into())?,
+            target,
+            looked_up: attempts.name_of(*target.ip()),
+        };
+        let closed = self.proxy.closed.clone();
+        tokio::spawn(async move {
+            let _slot = slot;
+            // However it fails, the sandbox sees what it would see of a real peer: a reset.
+            tokio::select! {
+                _ = connection.carry(verdict) => {}
+                () = async { closed.cancelled().await; sleep(DRAIN_TIME).await } => {}
+            }
         });
-        let lookups = sockets
-            .proxy
-            .as_ref()
-            .map(|proxy| self.serve_datagrams(&proxy.resolver));
-        tokio::join!(
-            OptionFuture::from(refusals),
-            OptionFuture::from(connections),
-            OptionFuture::from(lookups)
-        );
-        std::future::pending().await
+        Ok(true)
     }
 
     /// False when no refusal was queued.
     fn record_refusal(&self, sockets: &Sockets) -> bool {
-        let Some(log) = &sockets.refusals else {
-            return false;
-        };
-        let (policy, view) = (self.policy(), self.host.last_view());
-        let rule = |target: SocketAddrV4, otherwise: &str| match policy.decide(
-            target.into(),
-            None,
-            &view.addresses,
-        ) {
+        let policy = self.proxy.policy();
+        let rule = |target, otherwise: &str| match self.proxy.decide(&policy, target, None) {
             Verdict::Deny(rule) => rule.to_string(),
             _ => otherwise.to_owned(),
         };
         let not_carried = "only TCP and the sandbox's own DNS are carried";
-        let mut attempts = self.attempts.lock();
-        log.read(|refusal| match refusal {
+        let mut attempts = self.proxy.attempts.lock();
+        sockets.firewall.read(|refusal| match refusal {
             Refusal::Tcp(target) => {
                 attempts.by_address(target, false, rule(target, "an earlier policy"))
             }

@@ -7,89 +7,107 @@ use std::sync::{Arc, Once};
 
 use rustix::io::ioctl_fionbio;
 use rustix::net::{bind, listen};
-use sandlot_runtime::{SocketKind, watch};
-use tokio::io::Interest;
+use sandlot_sys::NetworkSockets;
 use tokio::io::unix::AsyncFd;
 use tokio::net::UdpSocket;
 
+use crate::bridge::Port;
+use crate::error::unblock;
 use crate::host::Host;
-use crate::kernel::{Firewall, Netlink, PROXY_PORT, RefusalLog, add_default_route, raise_loopback};
+use crate::kernel::{Firewall, Netlink, Origin, PROXY_PORT, interface, watch_readable};
 use crate::policy::Policy;
+use crate::policy::ranges::HOST_ALIAS;
 use crate::{Error, MAX_CONNECTIONS, Result, relay};
 
-pub(crate) const SOCKET_KINDS: [SocketKind; 5] = [
-    SocketKind::NetlinkRoute,
-    SocketKind::NetlinkNetfilter,
-    SocketKind::NetlinkNetfilter,
-    SocketKind::Tcp,
-    SocketKind::Udp,
-];
-
-#[derive(Default)]
-pub(crate) struct Sockets {
-    pub(super) firewall: Option<Firewall>,
-    pub(super) refusals: Option<RefusalLog>,
-    pub(super) proxy: Option<Proxy>,
+/// What a namespace's `eth0` is to lead to.
+pub(crate) enum Wiring {
+    Lone,
+    /// With a route socket of the workload's own namespace.
+    Nested(Netlink),
+    Sidecar(Arc<Port>),
 }
 
-pub(super) struct Proxy {
-    pub listener: AsyncFd<OwnedFd>,
-    pub resolver: Arc<UdpSocket>,
+/// The sockets through which the daemon steers, records and carries a container's traffic.
+pub(crate) struct Sockets {
+    pub(super) firewall: Firewall,
+    pub(super) listener: AsyncFd<OwnedFd>,
+    pub(super) resolver: Arc<UdpSocket>,
 }
 
 impl Sockets {
-    /// Blocks. `sockets` are those of [`SOCKET_KINDS`].
-    pub fn set_up(sockets: Vec<OwnedFd>, policy: &Policy, host: &Host) -> Result<Self> {
-        let [routes, rules, log, tcp, udp] = sockets.try_into().map_err(|_| {
-            Error::io("set up the sandbox's network")(io::Error::other("its sockets are missing"))
-        })?;
-        let routes = Netlink::from(routes);
-        raise_loopback(&routes).map_err(Error::io("bring the sandbox's loopback up"))?;
-
-        let view = if policy.is_sealed() {
-            host.last_view()
-        } else {
-            host.view_blocking()?
+    /// `None` for a container that needs no way out, on a host without nftables.
+    pub async fn set_up(
+        sockets: NetworkSockets,
+        wiring: Wiring,
+        policy: Arc<Policy>,
+        host: Host,
+    ) -> Result<Option<Self>> {
+        let (origin, proxy_address) = match wiring {
+            Wiring::Nested(_) => (Origin::Veth, HOST_ALIAS),
+            Wiring::Lone | Wiring::Sidecar(_) => (Origin::Local, Ipv4Addr::LOCALHOST),
         };
-        let firewall = Firewall(rules.into());
-        let installed = RefusalLog::subscribe(log.into())
-            .and_then(|refusals| firewall.install(policy, &view.addresses).map(|()| refusals));
-        let refusals = match installed {
-            Ok(refusals) => refusals,
-            // With no route at all the sandbox is just as sealed.
-            Err(cause) if policy.is_sealed() => {
+        let may_lack_rules = matches!(wiring, Wiring::Lone) && policy.keeps_everything_in();
+        let route = Netlink::from(sockets.route);
+        let netfilter = Netlink::from(sockets.netfilter);
+        // Interfaces and rules take different locks in the kernel, so they are made side by side.
+        let (route, rules) = tokio::join!(
+            unblock(move || wiring.connect(&route).map(|()| route)),
+            unblock(move || load_rules(netfilter, origin, &policy, &host)),
+        );
+        let route = route?;
+        let firewall = match rules {
+            Ok(loaded) => loaded,
+            Err(Error::Firewall(cause)) if may_lack_rules => {
                 static WARNING: Once = Once::new();
                 WARNING.call_once(|| {
                     tracing::warn!("blocked connections go unrecorded without nftables: {cause}")
                 });
-                return Ok(Self::default());
+                let step = Error::io("remove the sandbox's default route");
+                unblock(move || interface::remove_default_route(&route).map_err(step)).await?;
+                return Ok(None);
             }
-            Err(cause) => return Err(Error::Firewall(cause)),
+            Err(error) => return Err(error),
         };
-        add_default_route(&routes).map_err(Error::io("add the sandbox's default route"))?;
-
-        let proxy = (!policy.is_sealed())
-            .then(|| Proxy::bind(tcp, udp))
-            .transpose();
-        Ok(Self {
-            firewall: Some(firewall),
-            refusals: Some(refusals),
-            proxy: proxy.map_err(Error::io("listen for the sandbox's connections"))?,
-        })
+        let (listener, resolver) = bind_proxy(sockets.tcp, sockets.udp, proxy_address)
+            .map_err(Error::io("listen for the sandbox's connections"))?;
+        Ok(Some(Self {
+            firewall,
+            listener,
+            resolver: Arc::new(resolver),
+        }))
     }
 }
 
-impl Proxy {
-    fn bind(tcp: OwnedFd, udp: OwnedFd) -> io::Result<Self> {
-        for socket in [&tcp, &udp] {
-            ioctl_fionbio(socket, true)?;
-            bind(socket, &SocketAddrV4::new(Ipv4Addr::LOCALHOST, PROXY_PORT))?;
+impl Wiring {
+    fn connect(self, route: &Netlink) -> Result<()> {
+        match self {
+            Self::Lone => interface::set_up_lone(route)
+                .map_err(Error::io("give the sandbox its address and route")),
+            Self::Nested(inner) => interface::set_up_nested(route, &inner).map_err(Error::Veth),
+            Self::Sidecar(port) => port.connect(route),
         }
-        relay::prepare(&tcp)?;
-        listen(&tcp, MAX_CONNECTIONS as i32)?;
-        Ok(Self {
-            listener: watch(tcp, Interest::READABLE)?,
-            resolver: Arc::new(UdpSocket::from_std(udp.into())?),
-        })
     }
+}
+
+fn load_rules(socket: Netlink, origin: Origin, policy: &Policy, host: &Host) -> Result<Firewall> {
+    let view = if policy.keeps_everything_in() {
+        host.last_view()
+    } else {
+        host.view_blocking()?
+    };
+    Firewall::load(socket, origin, policy, &view.addresses).map_err(Error::Firewall)
+}
+
+fn bind_proxy(
+    tcp: OwnedFd,
+    udp: OwnedFd,
+    address: Ipv4Addr,
+) -> io::Result<(AsyncFd<OwnedFd>, UdpSocket)> {
+    for socket in [&tcp, &udp] {
+        bind(socket, &SocketAddrV4::new(address, PROXY_PORT))?;
+    }
+    relay::prepare(&tcp)?;
+    listen(&tcp, MAX_CONNECTIONS as i32)?;
+    ioctl_fionbio(&udp, true)?;
+    Ok((watch_readable(tcp)?, UdpSocket::from_std(udp.into())?))
 }

@@ -10,20 +10,17 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{TcpStream, UdpSocket};
 use tokio::time::timeout;
 
-use crate::policy::DNS_PORT;
-
 const PATIENCE: [Duration; 2] = [Duration::from_secs(2), Duration::from_secs(5)];
 const MAX_DATAGRAM_BYTES: usize = 4096;
 
 /// The first definite answer. Only the question is passed on, in a message of our own.
-pub(super) async fn ask(servers: &[IpAddr], query: &Query) -> Option<Message> {
+pub(super) async fn ask(servers: &[SocketAddr], query: &Query) -> Option<Message> {
     let mut request = Message::new(rand::random(), MessageType::Query, OpCode::Query);
     request.metadata.recursion_desired = true;
     request.add_query(query.clone());
     for patience in PATIENCE {
         for server in servers {
-            if let Ok(Ok(reply)) =
-                timeout(patience, exchange((*server, DNS_PORT).into(), &request)).await
+            if let Ok(Ok(reply)) = timeout(patience, exchange(*server, &request)).await
                 && matches!(
                     reply.metadata.response_code,
                     ResponseCode::NoError | ResponseCode::NXDomain

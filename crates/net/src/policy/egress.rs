@@ -21,7 +21,19 @@ pub enum Egress {
     Blocked,
     /// Open, with private ranges and the host's mirror settings.
     Build,
+    /// A build that a container asked for. Of private addresses it reaches only the host's mirrors,
+    /// and it gets their settings without credentials.
+    RestrictedBuild,
     Only(Allowlist),
+}
+
+impl Egress {
+    pub(super) fn allowlist(&self) -> Option<&Allowlist> {
+        match self {
+            Self::Only(list) => Some(list),
+            _ => None,
+        }
+    }
 }
 
 /// Address ranges on any port, and domains for TLS on port 443. Empty, it allows nothing.
@@ -30,7 +42,9 @@ pub struct Allowlist {
     /// In order, and none inside another.
     pub(super) ranges: Vec<Ipv4Net>,
     pub(super) domains: Vec<Domain>,
-    pub(super) filters_dns: bool,
+    /// Made of `OutboundRoute`s: only listed domains resolve, and `*.example.com` leaves out
+    /// `example.com`.
+    pub(super) is_from_routes: bool,
 }
 
 impl Allowlist {
@@ -53,7 +67,7 @@ impl Allowlist {
                 .iter()
                 .map(|name| Domain::parse(name.as_ref()))
                 .collect::<Result<_>>()?,
-            filters_dns: false,
+            is_from_routes: false,
         })
     }
 
@@ -65,10 +79,10 @@ impl Allowlist {
         })
     }
 
-    /// Lets only the listed domains resolve.
-    pub fn filtering_dns(self) -> Self {
+    /// The same entries, read as `OutboundRoute`s that end in a block.
+    pub fn into_routes(self) -> Self {
         Self {
-            filters_dns: true,
+            is_from_routes: true,
             ..self
         }
     }
@@ -80,7 +94,9 @@ impl Allowlist {
     }
 
     pub(super) fn domain_of(&self, name: &str) -> Option<&Domain> {
-        self.domains.iter().find(|domain| domain.matches(name))
+        let is_parent = |domain: &Domain| domain.0.strip_prefix("*.") == Some(name);
+        (self.domains.iter())
+            .find(|domain| domain.matches(name) || (!self.is_from_routes && is_parent(domain)))
     }
 }
 

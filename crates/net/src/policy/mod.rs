@@ -12,7 +12,7 @@ use std::net::{IpAddr, Ipv4Addr, SocketAddr, SocketAddrV4};
 use ipnet::Ipv4Net;
 
 pub use egress::{Allowlist, Egress};
-use ranges::{Class, HOST_ALIAS, HOST_ALIAS_NAME, RESOLVER};
+use ranges::{Class, ENDPOINTS, HOST_ALIAS, HOST_ALIAS_NAME, RESOLVER, TUNNELS};
 
 pub(crate) const DNS_PORT: u16 = 53;
 pub(crate) const TLS_PORT: u16 = 443;
@@ -28,21 +28,56 @@ pub(crate) struct Flags {
 }
 
 impl Flags {
-    pub fn shares_mirrors_with(&self, egress: &Egress) -> bool {
+    pub fn mirror_access(&self, egress: &Egress) -> MirrorAccess {
         match egress {
-            Egress::Blocked => false,
-            Egress::Build => true,
-            Egress::Open | Egress::Only(_) => self.share_mirrors,
+            Egress::Blocked => MirrorAccess::None,
+            Egress::Build => MirrorAccess::Full,
+            _ if self.share_mirrors => MirrorAccess::Full,
+            Egress::RestrictedBuild => MirrorAccess::Anonymous,
+            _ => MirrorAccess::None,
         }
     }
 }
 
-#[derive(Clone, Debug)]
+/// How much a container gets of the host's package mirrors.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum MirrorAccess {
+    None,
+    /// Their addresses, and their settings without credentials.
+    Anonymous,
+    /// Their settings as they are, and every private address.
+    Full,
+}
+
+/// Lets the functions of an app reach the tunnels of the sandboxes that they create.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub enum TunnelGroup {
+    #[default]
+    None,
+    /// This container reaches the group's tunnels.
+    Client(String),
+    /// This container's tunnels are open to the group.
+    Server(String),
+}
+
+/// What one of the daemon's listeners is to the containers that dial it.
+#[derive(Clone)]
+pub(crate) enum Publication {
+    /// Open to the clients of this group, and else to none.
+    Tunnel { open_to: Option<String> },
+    /// Open to every container. `name` stands for the host name that it would have on Modal.
+    Endpoint { name: String },
+}
+
+#[derive(Clone, Debug, Default)]
 pub(crate) struct Policy {
     pub flags: Flags,
     pub egress: Egress,
-    /// Mirrors and proxies that the host's settings name by address, as a sandbox dials them.
+    /// The host's mirrors and proxies, as a sandbox dials them.
     pub mirrors: Vec<SocketAddrV4>,
+    pub tunnel_group: TunnelGroup,
+    /// Whether the container has neighbours, whose names it may always look up.
+    pub is_on_bridge: bool,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -54,6 +89,8 @@ pub(crate) enum Verdict {
     Deny(Rule),
     /// Only a domain can allow it: read the name from the TLS handshake, resolve it and ask again.
     NeedsName,
+    /// A tunnel or a web endpoint may be there: see [`Policy::decide_published`].
+    NeedsPublication,
     /// The sandbox's own resolver, which the daemon answers for.
     Resolver,
 }
@@ -90,6 +127,9 @@ impl Policy {
     /// Decides a connection to `target`, the address that would be dialled. `name` is given when
     /// the daemon itself resolved it to that address. `own` holds the host's addresses.
     pub fn decide(&self, target: SocketAddr, name: Option<&str>, own: &[Ipv4Net]) -> Verdict {
+        if self.is_on_bridge && target == (RESOLVER, DNS_PORT).into() {
+            return Verdict::Resolver;
+        }
         if self.egress == Egress::Blocked {
             return Verdict::Deny(Rule::BLOCKED);
         }
@@ -104,11 +144,18 @@ impl Policy {
                 Verdict::Resolver
             };
         }
+        let reaches_tunnels = matches!(self.tunnel_group, TunnelGroup::Client(_));
+        let is_published =
+            ENDPOINTS.contains(&address) || (reaches_tunnels && TUNNELS.contains(&address));
+        // A name that resolves to loopback is no way to a listener of the daemon's.
+        if is_published && name.is_none() {
+            return Verdict::NeedsPublication;
+        }
         let (dial, rule) = match self.opened_by_daemon(target, own) {
             Ok(opened) => opened,
             Err(rule) => return Verdict::Deny(rule),
         };
-        let Egress::Only(list) = &self.egress else {
+        let Some(list) = self.egress.allowlist() else {
             return Verdict::Allow { dial, rule };
         };
         if let Some(range) = list.range_of(address).or_else(|| list.range_of(*dial.ip())) {
@@ -127,6 +174,35 @@ impl Policy {
                 dial,
                 rule: Rule::ListedDomain(domain.clone()),
             },
+        }
+    }
+
+    /// Decides a connection to `target`, where the daemon has `publication`.
+    pub fn decide_published(
+        &self,
+        target: SocketAddrV4,
+        publication: Option<&Publication>,
+    ) -> Verdict {
+        let (name, rule) = match (publication, &self.tunnel_group) {
+            (Some(Publication::Endpoint { name }), _) => (Some(name), "a web endpoint"),
+            (Some(Publication::Tunnel { open_to }), TunnelGroup::Client(group))
+                if open_to.as_ref() == Some(group) =>
+            {
+                (None, "a tunnel of a sandbox that its app created")
+            }
+            _ => return Verdict::Deny(Rule::Fixed("loopback address")),
+        };
+        let is_listed = |list: &Allowlist| {
+            list.range_of(*target.ip()).is_some()
+                || name.is_some_and(|name| list.domain_of(name).is_some())
+        };
+        if self.egress == Egress::Blocked {
+            Verdict::Deny(Rule::BLOCKED)
+        } else if self.egress.allowlist().is_none_or(is_listed) {
+            let (dial, rule) = (target, Rule::Fixed(rule));
+            Verdict::Allow { dial, rule }
+        } else {
+            Verdict::Deny(Rule::UNLISTED)
         }
     }
 
@@ -161,7 +237,7 @@ impl Policy {
         {
             Rule::AllowNet(*range)
         } else {
-            self.mirror_rule()
+            self.mirror_rule(target)
                 .ok_or(Rule::Fixed("private address, not opened by --allow-net"))?
         };
         Ok((target, rule))
@@ -176,21 +252,20 @@ impl Policy {
             // A proxy on the host would lead off the machine.
             Err(Rule::OFFLINE)
         } else {
-            self.mirror_rule()
+            self.mirror_rule(target)
                 .filter(|_| self.mirrors.contains(&target))
                 .ok_or(Rule::Fixed("the host itself, not opened by --allow-host"))
         }
     }
 
-    fn mirror_rule(&self) -> Option<Rule> {
-        let rule = if self.egress == Egress::Build {
-            "build step"
-        } else {
-            "--share-mirrors"
+    fn mirror_rule(&self, target: SocketAddrV4) -> Option<Rule> {
+        let rule = match self.flags.mirror_access(&self.egress) {
+            MirrorAccess::Full if self.egress == Egress::Build => "build step",
+            MirrorAccess::Full => "--share-mirrors",
+            MirrorAccess::Anonymous if self.mirrors.contains(&target) => "a package mirror",
+            MirrorAccess::Anonymous | MirrorAccess::None => return None,
         };
-        self.flags
-            .shares_mirrors_with(&self.egress)
-            .then_some(Rule::Fixed(rule))
+        Some(Rule::Fixed(rule))
     }
 
     /// Whether the sandbox may look `name` up. A query leaves the machine too.
@@ -199,7 +274,7 @@ impl Policy {
             Egress::Blocked => Err(Rule::BLOCKED),
             _ if name == HOST_ALIAS_NAME => Ok(()),
             _ if self.flags.offline => Err(Rule::OFFLINE),
-            Egress::Only(list) if list.filters_dns && list.domain_of(name).is_none() => {
+            Egress::Only(list) if list.is_from_routes && list.domain_of(name).is_none() => {
                 Err(Rule::UNLISTED)
             }
             _ => Ok(()),
@@ -214,8 +289,13 @@ impl Policy {
         }
     }
 
-    /// Whether nothing is allowed, now or after any replacement, so that no proxy is needed.
+    /// Whether no packet is to reach the proxy.
     pub fn is_sealed(&self) -> bool {
+        self.egress == Egress::Blocked && !self.is_on_bridge
+    }
+
+    /// Whether the container can do without the proxy, on a host that has no nftables.
+    pub fn keeps_everything_in(&self) -> bool {
         self.egress == Egress::Blocked || (self.flags.offline && self.flags.allow_host.is_empty())
     }
 }

@@ -7,8 +7,8 @@ use std::ops::RangeInclusive;
 
 use ipnet::Ipv4Net;
 
-use super::ranges::{HOST_ALIAS, RESERVED, RESOLVER};
-use super::{DNS_PORT, Egress, Policy, TLS_PORT, Verdict};
+use super::ranges::{ENDPOINTS, HOST_ALIAS, RESERVED, RESOLVER, TUNNELS};
+use super::{DNS_PORT, Policy, TLS_PORT, Verdict};
 
 /// TCP destinations that must reach the proxy. To all others `connect()` fails.
 #[derive(Clone, Debug, PartialEq)]
@@ -57,17 +57,14 @@ impl Policy {
     }
 
     fn address_spans(&self, own: &[Ipv4Net]) -> Vec<RangeInclusive<u32>> {
-        let listed = match &self.egress {
-            Egress::Only(list) => list.ranges.as_slice(),
-            _ => &[],
-        };
+        let listed = self.egress.allowlist().map_or(&[][..], |list| &list.ranges);
         let singles = [HOST_ALIAS, RESOLVER]
             .into_iter()
             .chain(self.mirrors.iter().map(|mirror| *mirror.ip()));
         let ranges = RESERVED
             .iter()
             .map(|(range, _)| *range)
-            .chain([own, listed, &self.flags.allow_net].concat())
+            .chain([own, listed, &self.flags.allow_net, &[TUNNELS, ENDPOINTS]].concat())
             .chain(singles.map(Ipv4Net::from));
         cut(
             ranges.map(|range| (range.network().into(), range.broadcast().into())),

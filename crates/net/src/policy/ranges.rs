@@ -4,11 +4,17 @@ use std::net::Ipv4Addr;
 
 use ipnet::Ipv4Net;
 
-// The three addresses that exist only inside a sandbox are link-local: no policy ever opens that
-// range, so they hide nothing that a sandbox could otherwise reach.
-pub(crate) const SANDBOX: Ipv4Addr = Ipv4Addr::new(169, 254, 77, 1);
+/// The addresses that exist only inside a sandbox. They are link-local: no policy ever opens that
+/// range, so they hide nothing that a sandbox could otherwise reach.
+pub(crate) const SUBNET: Ipv4Net = range([169, 254, 77, 0], 24);
+pub(crate) const MAIN: Ipv4Addr = Ipv4Addr::new(169, 254, 77, 1);
 pub(crate) const HOST_ALIAS: Ipv4Addr = Ipv4Addr::new(169, 254, 77, 2);
 pub(crate) const RESOLVER: Ipv4Addr = Ipv4Addr::new(169, 254, 77, 3);
+pub(crate) const SIDECARS: Ipv4Net = range([169, 254, 77, 128], 25);
+
+// On the host's loopback. 127.0.0.1 is in neither, so `--allow-host` never leads into a sandbox.
+pub(crate) const TUNNELS: Ipv4Net = range([127, 77, 0, 0], 16);
+pub(crate) const ENDPOINTS: Ipv4Net = range([127, 78, 0, 0], 24);
 
 pub(crate) const HOST_ALIAS_NAME: &str = "host.sandlot.internal";
 pub(crate) const LOOPBACK: Ipv4Net = range([127, 0, 0, 0], 8);

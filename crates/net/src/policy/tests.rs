@@ -27,7 +27,7 @@ fn policy(egress: Egress) -> Policy {
             ..Flags::default()
         },
         egress,
-        mirrors: Vec::new(),
+        ..Policy::default()
     }
 }
 
@@ -85,6 +85,41 @@ fn builds_reach_private_ranges_and_of_the_host_only_its_mirrors() {
 }
 
 #[test]
+fn a_containers_build_reaches_no_private_address_but_the_mirrors() {
+    let mut policy = policy(Egress::RestrictedBuild);
+    policy.mirrors = vec!["10.1.2.3:443".parse().unwrap()];
+    assert!(allows(&policy, "10.1.2.3:443") && allows(&policy, "192.0.2.10:80"));
+    assert!(!allows(&policy, "10.1.2.3:22") && !allows(&policy, "10.1.2.4:443"));
+    policy.flags.share_mirrors = true;
+    assert!(allows(&policy, "10.1.2.4:443"));
+}
+
+#[test]
+fn a_tunnel_is_open_only_to_its_group_and_an_endpoint_to_all_whose_rules_allow() {
+    let target = "127.77.0.1:443".parse().unwrap();
+    let passes = |policy: &Policy, publication: &Publication| {
+        let verdict = policy.decide_published(target, Some(publication));
+        matches!(verdict, Verdict::Allow { .. })
+    };
+    let tunnel = |group: Option<&str>| Publication::Tunnel {
+        open_to: group.map(str::to_owned),
+    };
+    let mut function = policy(Egress::Open);
+    function.flags.offline = true;
+    function.tunnel_group = TunnelGroup::Client("a".into());
+    assert!(passes(&function, &tunnel(Some("a"))));
+    assert!(!passes(&function, &tunnel(Some("b"))) && !passes(&function, &tunnel(None)));
+
+    let endpoint = Publication::Endpoint {
+        name: "app.modal.run".into(),
+    };
+    assert!(passes(&function, &endpoint));
+    assert!(passes(&policy(only(&[], &["*.modal.run"])), &endpoint));
+    assert!(!passes(&policy(only(&[], &["example.com"])), &endpoint));
+    assert!(!passes(&policy(Egress::Blocked), &endpoint));
+}
+
+#[test]
 fn allow_host_dials_loopback_even_offline() {
     let mut policy = policy(Egress::Open);
     policy.flags.allow_host = vec![5432];
@@ -104,11 +139,15 @@ fn allow_host_dials_loopback_even_offline() {
 #[test]
 fn wildcards_match_at_any_depth_but_only_on_label_boundaries() {
     let policy = policy(only(&[], &["*.Example.com", "exact.org"]));
-    for name in ["a.example.com", "a.b.example.com", "exact.org"] {
+    for name in [
+        "example.com",
+        "a.example.com",
+        "a.b.example.com",
+        "exact.org",
+    ] {
         assert_eq!(policy.may_dial_by_name(name), Ok(()), "{name}");
     }
     for name in [
-        "example.com",
         "badexample.com",
         "a.example.com.evil.net",
         "a.exact.org",
@@ -130,7 +169,7 @@ fn only_routes_filter_dns() {
         policy(Egress::Only(list.clone())).may_resolve("other.com"),
         Ok(())
     );
-    let routes = policy(Egress::Only(list.filtering_dns()));
+    let routes = policy(Egress::Only(list.into_routes()));
     assert_eq!(
         (
             routes.may_resolve("example.com"),
@@ -191,6 +230,7 @@ fn address() -> impl Strategy<Value = Ipv4Addr> {
         .iter()
         .map(|(range, _)| *range)
         .chain(own())
+        .chain([TUNNELS, ENDPOINTS])
     {
         edges.extend([range.network(), range.broadcast()]);
     }
@@ -225,12 +265,14 @@ fn target() -> impl Strategy<Value = SocketAddrV4> {
 
 prop_compose! {
     fn any_policy()(
-        kind in 0..6,
+        kind in 0..7,
         listed in some_ranges(),
         allow_net in some_ranges(),
         allow_host in prop::collection::vec(port(), 0..3),
         mirrors in prop::collection::vec(target(), 0..4),
         share_mirrors: bool,
+        is_on_bridge: bool,
+        tunnel_group in prop::sample::select(vec![TunnelGroup::None, TunnelGroup::Client("a".into())]),
         offline in prop::bool::weighted(0.2),
     ) -> Policy {
         let listed: Vec<_> = listed.iter().map(Ipv4Net::to_string).collect();
@@ -238,9 +280,10 @@ prop_compose! {
             0 => Egress::Open,
             1 => Egress::Blocked,
             2 => Egress::Build,
+            6 => Egress::RestrictedBuild,
             _ => Egress::Only(Allowlist::parse(&listed, &["*"][..usize::from(kind > 3)]).unwrap()),
         };
-        Policy { flags: Flags { daemon_port: DAEMON_PORT, allow_host, allow_net, share_mirrors, offline }, egress, mirrors }
+        Policy { flags: Flags { daemon_port: DAEMON_PORT, allow_host, allow_net, share_mirrors, offline }, egress, mirrors, tunnel_group, is_on_bridge }
     }
 }
 
@@ -277,7 +320,7 @@ proptest! {
     #[test]
     fn an_allowlist_only_narrows(policy in any_policy(), targets in prop::collection::vec(target(), 50)) {
         let open = Policy { egress: Egress::Open, ..policy.clone() };
-        for target in targets.into_iter().filter(|_| policy.egress != Egress::Build) {
+        for target in targets.into_iter().filter(|_| !matches!(policy.egress, Egress::Build | Egress::RestrictedBuild)) {
             let passes = |policy: &Policy| matches!(policy.decide(target.into(), Some("a.com"), &own()), Verdict::Allow { .. });
             prop_assert!(!passes(&policy) || passes(&open), "{target}");
         }

@@ -8,19 +8,16 @@ use std::path::{Path, PathBuf};
 
 use tempfile::NamedTempFile;
 
-use super::{Environment, roots};
-use crate::inbound::{Authority, Front};
+use super::{Environment, listener_addresses, roots};
+use crate::inbound::Authority;
 use crate::{Error, Result};
 
 /// `folder` is the authority's, and gets the bundles too.
 pub(crate) fn client_env(folder: &Path, env: &Environment) -> Result<Vec<(String, String)>> {
     let authority = Authority::open(folder)?;
     let folder = std::path::absolute(folder).map_err(Error::file("find", folder))?;
-    let tunnels: Vec<_> = Front::addresses()
-        .filter(|_| env.has_proxy())
-        .map(|address| address.to_string())
-        .collect();
-    let mut variables = env.no_proxy(&tunnels).to_vec();
+    let listeners: Vec<_> = listener_addresses().filter(|_| env.has_proxy()).collect();
+    let mut variables = env.no_proxy(&listeners).to_vec();
     for (name, sources) in trusted_before(env) {
         let bundle = bundle(&folder, &roots::existing(sources), &authority)
             .map_err(Error::file("write a bundle in", &folder))?;

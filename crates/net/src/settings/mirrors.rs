@@ -10,8 +10,16 @@ use http::Uri;
 use super::{Environment, PROXY_VARIABLES, ini, roots};
 use crate::policy::ranges::{HOST_ALIAS, HOST_ALIAS_NAME};
 
-const ROOTS_PATH: &str = "/etc/sandlot/roots.pem";
-const APT_PATH: &str = "/etc/apt/apt.conf.d/99sandlot";
+/// A host may lead these names to a cache on a private address.
+const USUAL_MIRRORS: [(&str, u16); 6] = [
+    ("pypi.org", 443),
+    ("files.pythonhosted.org", 443),
+    ("deb.debian.org", 80),
+    ("deb.debian.org", 443),
+    ("registry.npmjs.org", 443),
+    ("conda.anaconda.org", 443),
+];
+const SEPARATORS: [char; 4] = [' ', ',', '|', '"'];
 
 const PIP_KEYS: [&str; 5] = [
     "index-url",
@@ -36,7 +44,7 @@ const MIRROR_VARIABLES: [&str; 13] = [
     "GOPROXY",
 ];
 /// Read on the host for more roots, and pointed at all of them inside.
-const ROOTS_VARIABLES: [&str; 9] = [
+pub(super) const ROOTS_VARIABLES: [&str; 9] = [
     "SSL_CERT_FILE",
     "REQUESTS_CA_BUNDLE",
     "CURL_CA_BUNDLE",
@@ -48,10 +56,15 @@ const ROOTS_VARIABLES: [&str; 9] = [
     "MAMBA_SSL_VERIFY",
 ];
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub(crate) struct Mirrors {
     pub env: BTreeMap<String, String>,
-    pub files: Vec<(String, Vec<u8>)>,
+    /// Lines of apt's configuration.
+    pub apt: String,
+    /// The certificates that the host trusts, as PEM.
+    pub roots: String,
+    /// The mirrors and proxies that are named by host name, each with its port.
+    pub names: Vec<(String, u16)>,
     /// The mirrors and proxies that are named by address, as a sandbox dials them.
     pub endpoints: Vec<SocketAddrV4>,
 }
@@ -66,7 +79,10 @@ impl Mirrors {
                     .map(|value| (name.to_string(), value.to_owned())),
             );
         }
-        let mut mirrors = Self::default();
+        let mut mirrors = Self {
+            names: (USUAL_MIRRORS.map(|(name, port)| (name.to_owned(), port))).into(),
+            ..Self::default()
+        };
         for name in MIRROR_VARIABLES {
             if let Some(value) = found.get(name) {
                 mirrors.share(name, value);
@@ -85,23 +101,24 @@ impl Mirrors {
                 .extend(env.no_proxy(&[HOST_ALIAS_NAME.to_owned()]));
         }
 
-        let mut apt: String = apt_proxies(etc)
+        mirrors.apt = apt_proxies(etc)
             .iter()
             .map(|line| mirrors.as_seen_inside(line) + "\n")
             .collect();
         let named = ROOTS_VARIABLES
             .iter()
             .filter_map(|name| found.get(*name).map(String::as_str));
-        let bundle = roots::read(&roots::existing(named.chain(roots::system_bundle())));
-        if !bundle.is_empty() {
-            mirrors
-                .env
-                .extend(ROOTS_VARIABLES.map(|name| (name.to_owned(), ROOTS_PATH.to_owned())));
-            mirrors.files.push((ROOTS_PATH.to_owned(), bundle.into()));
-            apt += &format!("Acquire::https::CaInfo \"{ROOTS_PATH}\";\n");
-        }
-        mirrors.files.push((APT_PATH.to_owned(), apt.into()));
+        mirrors.roots = roots::read(&roots::existing(named.chain(roots::system_bundle())));
         mirrors
+    }
+
+    pub fn without_credentials(&self) -> Self {
+        let env = (self.env.iter()).map(|(name, value)| (name.clone(), strip_credentials(value)));
+        Self {
+            env: env.collect(),
+            apt: strip_credentials(&self.apt),
+            ..self.clone()
+        }
     }
 
     fn share(&mut self, name: &str, value: &str) {
@@ -129,7 +146,6 @@ impl Mirrors {
 
     /// Renames the host's loopback in the URLs of `text`, and notes the addresses that they name.
     fn as_seen_inside(&mut self, text: &str) -> String {
-        const SEPARATORS: [char; 4] = [' ', ',', '|', '"'];
         let rewritten = text.split_inclusive(SEPARATORS).map(|piece| {
             let word = piece.trim_end_matches(SEPARATORS);
             self.url_seen_inside(word)
@@ -146,8 +162,10 @@ impl Mirrors {
             .map(|scheme| if scheme == "https" { 443 } else { 80 });
         let (host, port) = (authority.host(), authority.port_u16().or(default_port)?);
         if !host.eq_ignore_ascii_case("localhost") && host != "127.0.0.1" {
-            self.endpoints
-                .push(SocketAddrV4::new(host.parse().ok()?, port));
+            match host.parse() {
+                Ok(address) => self.endpoints.push(SocketAddrV4::new(address, port)),
+                Err(_) => self.names.push((host.to_ascii_lowercase(), port)),
+            }
             return None;
         }
         self.endpoints.push(SocketAddrV4::new(HOST_ALIAS, port));
@@ -158,6 +176,20 @@ impl Mirrors {
             1,
         ))
     }
+}
+
+/// `text` without the user names and passwords of its URLs.
+fn strip_credentials(text: &str) -> String {
+    let strip = |piece: &str| {
+        let start = piece.find("://").map_or(0, |at| at + "://".len());
+        let (scheme, rest) = piece.split_at(start);
+        // A password may hold a bare `/`, and a path may hold an `@` after one.
+        let after = rest
+            .rsplit_once('@')
+            .filter(|(user, _)| !user.ends_with('/'));
+        [scheme, after.map_or(rest, |(_, after)| after)].concat()
+    };
+    text.split_inclusive(SEPARATORS).map(strip).collect()
 }
 
 /// What pip's and npm's files say, under the names of their variables. Later files win.
@@ -261,8 +293,7 @@ mod tests {
             ("API_KEY", "secret"),
         ]);
 
-        let mut shared = Mirrors::read(&env, etc.path()).env;
-        shared.retain(|_, value| value != ROOTS_PATH);
+        let shared = Mirrors::read(&env, etc.path()).env;
         let expected = Environment::of(&[
             ("NPM_CONFIG_REGISTRY", "https://npm.example/"),
             ("PIP_INDEX_URL", "https://env.example/simple"),
@@ -270,6 +301,13 @@ mod tests {
             ("UV_INDEX_URL", "https://env.example/simple"),
         ]);
         assert_eq!(shared, expected.0);
+    }
+
+    #[test]
+    fn credentials_are_stripped_from_every_url() {
+        let text = r#"https://u:p@a/x http://t@b,u:p/w@c:3128 "https://d/@scope/""#;
+        let stripped = r#"https://a/x http://b,c:3128 "https://d/@scope/""#;
+        assert_eq!(strip_credentials(text), stripped);
     }
 
     #[test]
@@ -296,7 +334,7 @@ mod tests {
             "https://10.0.0.7/simple http://host.sandlot.internal/localhost/"
         );
         assert_eq!(mirrors.env["PIP_TRUSTED_HOST"], HOST_ALIAS_NAME);
-        let apt = String::from_utf8(mirrors.files.last().unwrap().1.clone()).unwrap();
+        let apt = &mirrors.apt;
         assert!(
             apt.starts_with("Acquire::http::Proxy \"http://host.sandlot.internal:3142\";\n")
                 && !apt.contains("Detect")

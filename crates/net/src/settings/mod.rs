@@ -1,6 +1,7 @@
 //! The files and variables that make programs use this network, inside a sandbox and on the host.
 
 mod client;
+mod container;
 mod ini;
 mod mirrors;
 mod roots;
@@ -8,9 +9,11 @@ mod roots;
 use std::collections::BTreeMap;
 
 pub(crate) use client::client_env;
+pub use container::ContainerSettings;
 pub(crate) use mirrors::Mirrors;
 
-use crate::policy::ranges::{HOST_ALIAS, HOST_ALIAS_NAME, RESOLVER};
+use crate::inbound::AddressPool;
+use crate::policy::ranges::ENDPOINTS;
 
 /// The daemon's own environment, without the variables that are empty or not text.
 pub(crate) struct Environment(BTreeMap<String, String>);
@@ -33,7 +36,7 @@ impl Environment {
             .or_else(|| self.get(&name.to_uppercase()))
     }
 
-    fn has_proxy(&self) -> bool {
+    pub fn has_proxy(&self) -> bool {
         PROXY_VARIABLES
             .iter()
             .any(|name| self.in_any_case(name).is_some())
@@ -79,18 +82,10 @@ impl Environment {
 
 const PROXY_VARIABLES: [&str; 3] = ["http_proxy", "https_proxy", "all_proxy"];
 
-/// /etc/resolv.conf and /etc/hosts of every sandbox.
-pub(crate) fn name_files() -> Vec<(String, Vec<u8>)> {
-    let hosts = format!(
-        "127.0.0.1\tlocalhost\n127.0.0.1\tmodal\n::1\tip6-localhost ip6-loopback\n{HOST_ALIAS}\t{HOST_ALIAS_NAME}\n"
-    );
-    vec![
-        (
-            "/etc/resolv.conf".to_owned(),
-            format!("nameserver {RESOLVER}\n").into(),
-        ),
-        ("/etc/hosts".to_owned(), hosts.into()),
-    ]
+/// Where tunnels and web endpoints listen behind a proxy. urllib reads no ranges in `no_proxy`.
+fn listener_addresses() -> impl Iterator<Item = String> {
+    let all = AddressPool::new(true).addresses().chain(ENDPOINTS.hosts());
+    all.map(|address| address.to_string())
 }
 
 #[cfg(test)]

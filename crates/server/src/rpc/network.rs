@@ -191,7 +191,7 @@ fn from_routes(policy: &client::OutboundPolicy) -> RpcResult<Egress> {
     };
     match rest.redirect.as_ref().map(|to| &to.redirect) {
         None => Ok(Egress::Open),
-        Some(Some(Redirect::Block(_))) => Ok(Egress::Only(list.filtering_dns())),
+        Some(Some(Redirect::Block(_))) => Ok(Egress::Only(list.into_routes())),
         Some(_) => Err(unsupported_rule("routing through a proxy or a sidecar")),
     }
 }

@@ -19,6 +19,8 @@ use rustix::net::{
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
+use crate::protocol::Reply;
+
 const INLINE: u8 = b'i';
 const SPILLED: u8 = b's';
 const MAX_PACKET: usize = 8 << 10;
@@ -75,6 +77,24 @@ pub fn send(
     Packet::new(message)?.send(socket, descriptors)
 }
 
+/// Sends the outcome of a step. Says whether it succeeded and the other end is still listening.
+pub(crate) fn reply<T: Serialize>(socket: impl AsFd, outcome: Reply<T>) -> bool {
+    reply_with(socket, outcome.map(|value| (value, Vec::new())))
+}
+
+/// The same for a step that gives descriptors too.
+pub(crate) fn reply_with<T: Serialize>(
+    socket: impl AsFd,
+    outcome: Reply<(T, Vec<OwnedFd>)>,
+) -> bool {
+    let (outcome, descriptors) = match outcome {
+        Ok((value, descriptors)) => (Ok(value), descriptors),
+        Err(failure) => (Err(failure), Vec::new()),
+    };
+    let borrowed: Vec<_> = descriptors.iter().map(OwnedFd::as_fd).collect();
+    send(socket, &outcome, &borrowed).is_ok() && outcome.is_ok()
+}
+
 /// The next message, or `None` once the other end has closed.
 pub fn receive<T: DeserializeOwned>(socket: impl AsFd) -> io::Result<Received<T>> {
     let mut packet = [0; MAX_PACKET];
@@ -125,6 +145,12 @@ pub fn decode<T: DeserializeOwned>(packet: &[u8], descriptors: &mut Vec<OwnedFd>
 pub fn exactly<const N: usize>(descriptors: Vec<OwnedFd>) -> io::Result<[OwnedFd; N]> {
     let wrong = |_| invalid("a message has the wrong number of descriptors");
     descriptors.try_into().map_err(wrong)
+}
+
+/// Whether `error` only says that the other end has closed.
+pub fn has_hung_up(error: &io::Error) -> bool {
+    use io::ErrorKind::{BrokenPipe, ConnectionReset};
+    matches!(error.kind(), BrokenPipe | ConnectionReset)
 }
 
 fn invalid(what: &str) -> io::Error {

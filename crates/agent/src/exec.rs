@@ -14,11 +14,9 @@ use rustix::process::ioctl_tiocsctty;
 use rustix::pty::{OpenptFlags, ioctl_tiocgptpeer, unlockpt};
 use rustix::termios::{Winsize, tcsetwinsize};
 
-use crate::channel;
 use crate::failure::{Result, Step};
 use crate::protocol::{ProcessSpec, Progress, SpawnFailure, TerminalSize};
-
-const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
+use crate::{DEFAULT_PATH, channel};
 
 /// Returns only if the program could not be started.
 pub fn run(process: &ProcessSpec, streams: Vec<OwnedFd>, progress: &OwnedFd) -> SpawnFailure {

@@ -1,5 +1,5 @@
 use std::fmt::Display;
-use std::io;
+use std::io::{self, Write};
 
 use serde::{Deserialize, Serialize};
 
@@ -9,6 +9,17 @@ use serde::{Deserialize, Serialize};
 pub struct Failure {
     pub step: String,
     pub errno: i32,
+    /// With `errno`, this tells the daemon which remedy to offer.
+    pub feature: Option<HostFeature>,
+}
+
+/// Something that a step needs, and that some hosts lack or restrict.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub enum HostFeature {
+    Namespaces,
+    Overlay,
+    /// A new procfs or sysfs, which the kernel refuses where parts of the host's are covered.
+    SystemMounts,
 }
 
 impl Failure {
@@ -19,9 +30,21 @@ impl Failure {
 
 pub(crate) type Result<T> = std::result::Result<T, Failure>;
 
-pub(crate) trait Step<T> {
+pub(crate) trait Step<T>: Sized {
     /// Names what was being done, should it have failed.
     fn step(self, step: impl Display) -> Result<T>;
+
+    /// The same for a step that needs a feature of the host.
+    fn step_needing(self, feature: Option<HostFeature>, step: impl Display) -> Result<T> {
+        self.step(step)
+            .map_err(|failure| Failure { feature, ..failure })
+    }
+
+    /// The same for a step that creates a namespace.
+    fn creating(self, namespace: &str) -> Result<T> {
+        let feature = Some(HostFeature::Namespaces);
+        self.step_needing(feature, format_args!("creating {namespace}"))
+    }
 }
 
 impl<T, E: Into<io::Error>> Step<T> for std::result::Result<T, E> {
@@ -29,6 +52,13 @@ impl<T, E: Into<io::Error>> Step<T> for std::result::Result<T, E> {
         self.map_err(|error| Failure {
             step: step.to_string(),
             errno: error.into().raw_os_error().unwrap_or(libc::EINVAL),
+            feature: None,
         })
     }
+}
+
+/// For a failure that no reply can carry. The daemon copies the agent's stderr to its log.
+pub(crate) fn log(message: impl Display) {
+    // One write, so that the lines of several agents do not mix.
+    let _ = io::stderr().write_all(format!("{message}\n").as_bytes());
 }

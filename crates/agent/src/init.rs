@@ -5,7 +5,7 @@
 
 use std::collections::HashMap;
 use std::fs::{self, File};
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::OwnedFd;
 use std::os::unix::fs::FileExt;
 
 use nix::sys::signal::{SigSet, Signal, killpg};
@@ -16,10 +16,10 @@ use rustix::io::retry_on_intr;
 use rustix::net::{AddressFamily, SocketFlags, SocketType, netlink, socket_with};
 use rustix::process::{WaitOptions, wait};
 
-use crate::container::cgroup::{Birth, Placement};
-use crate::failure::{Result, Step};
+use crate::container::cgroup::{ForkResult, Placement};
+use crate::failure::{Result, Step, log};
 use crate::protocol::{
-    Exit, Exited, Namespace, ProcessSpec, Progress, Reply, Request, SocketKind, SpawnFailure,
+    Exit, Exited, Namespace, ProcessSpec, Progress, Request, SocketKind, SpawnFailure,
 };
 use crate::{channel, exec};
 
@@ -62,8 +62,12 @@ impl Init {
     }
 
     pub fn run(mut self, daemon: OwnedFd) {
-        let Ok(Some(child)) = self.serve(&daemon) else {
-            return;
+        let child = match self.serve(&daemon) {
+            Ok(Some(child)) => child,
+            Err(error) if !channel::has_hung_up(&error) => {
+                return log(format_args!("a container's init failed: {error}"));
+            }
+            _ => return,
         };
         // A path through /proc/self/fd must find nothing of init's, least of all a host's folder.
         drop((daemon, self.child_signals, self.oom_score));
@@ -136,7 +140,7 @@ impl Init {
         // The child inherits the score. It could not set its own, as it is not dumpable.
         let _ = self.oom_score.write_at(WORKLOAD_OOM_SCORE, 0);
         let report = match self.placement.fork() {
-            Ok(Birth::Child { placed }) => {
+            Ok(ForkResult::Child { placed }) => {
                 return Some(Child {
                     process,
                     progress,
@@ -144,7 +148,7 @@ impl Init {
                     placed,
                 });
             }
-            Ok(Birth::Parent(pid)) => {
+            Ok(ForkResult::Parent(pid)) => {
                 self.running.insert(pid, id);
                 Progress::Forked { pid: pid.as_raw() }
             }
@@ -168,10 +172,7 @@ impl Init {
 
 /// Whoever asked may have stopped waiting, which is no concern of init's.
 fn hand_over(asker: OwnedFd, opened: Result<OwnedFd>) {
-    let _ = match opened {
-        Ok(descriptor) => channel::send(asker, &Reply::Ok(()), &[descriptor.as_fd()]),
-        Err(failure) => channel::send(asker, &Reply::<()>::Err(failure), &[]),
-    };
+    channel::reply_with(asker, opened.map(|descriptor| ((), vec![descriptor])));
 }
 
 pub fn open_socket(kind: SocketKind) -> Result<OwnedFd> {
@@ -189,7 +190,7 @@ pub fn open_socket(kind: SocketKind) -> Result<OwnedFd> {
         .step(format_args!("opening a {kind:?} socket"))
 }
 
-fn open_namespace(kind: Namespace) -> Result<OwnedFd> {
+pub fn open_namespace(kind: Namespace) -> Result<OwnedFd> {
     let path = match kind {
         Namespace::User => "/proc/self/ns/user",
         Namespace::Network => "/proc/self/ns/net",

@@ -9,58 +9,68 @@ use std::io;
 use std::os::fd::{AsFd, OwnedFd};
 use std::process::ExitCode;
 
+use nix::errno::Errno;
 use nix::mount::MsFlags;
-use nix::sched::{CloneFlags, unshare};
+use nix::sched::{CloneFlags, setns, unshare};
 use nix::sys::prctl;
-use nix::sys::signal::SigSet;
+use nix::sys::signal::{SigSet, Signal};
 use nix::sys::stat::{Mode, umask};
 use nix::unistd::{Gid, Uid, chdir, dup2_stdin, setresgid, setresuid};
 use sandlot_sys::Forked;
-use serde::Serialize;
 
+use crate::channel::{self, reply, reply_with};
 use crate::container::mounts::set_propagation;
 use crate::container::seccomp;
-use crate::failure::{Result, Step};
-use crate::protocol::{Job, Reply};
-use crate::{channel, container, worker};
+use crate::failure::{Result, Step, log};
+use crate::protocol::{Job, Namespace};
+use crate::{container, init, worker};
 
-/// Serves the daemon at the other end of standard input.
+/// A service manager sends these to all of a service's processes at once. The daemon still needs
+/// jobs then, to commit volumes, and it ends the launcher afterwards.
+const STOP_SIGNALS: [Signal; 4] = [
+    Signal::SIGTERM,
+    Signal::SIGINT,
+    Signal::SIGHUP,
+    Signal::SIGQUIT,
+];
+
+/// Serves the daemon at the other end of standard input. Each message is `()`.
 ///
-/// The launcher replies once it has its namespace and awaits `()`, which says that the ids are
-/// mapped. After that, each `()` carries the socket of a new job.
+/// 1. The first carries the user and mount namespace of the launcher that this one replaces, if
+///    there was one. The launcher replies once it is in its user namespace.
+/// 2. The second says that the ids are mapped, and carries the queue of jobs. The reply carries the
+///    two namespaces.
+/// 3. From then on, each message in the queue carries the socket of a new job.
 pub fn run() -> ExitCode {
-    let Ok(daemon) = take_channel() else {
-        return ExitCode::FAILURE;
-    };
-    let entered = unshare(CloneFlags::CLONE_NEWUSER).step("creating a user namespace");
-    if !report(&daemon, entered) || !matches!(channel::receive(&daemon), Ok(Some(((), _)))) {
-        return ExitCode::FAILURE;
-    }
-    if !report(&daemon, settle_in()) {
-        return ExitCode::FAILURE;
-    }
-    sandlot_sys::reap_children_automatically();
-    while let Ok(Some(((), sockets))) = channel::receive(&daemon) {
-        let Ok([socket]) = channel::exactly(sockets) else {
-            continue;
-        };
-        match sandlot_sys::fork_init().step("creating a PID namespace") {
-            Ok(Forked::Parent(_)) => {}
-            Ok(Forked::Child) => {
-                drop(daemon);
-                run_job(socket);
-                sandlot_sys::exit_now(0)
-            }
-            Err(failure) => {
-                // Closing a socket with its job unread would reset it, and lose the reason.
-                let _ = channel::receive::<Job>(&socket);
-                report::<()>(&socket, Err(failure));
-            }
+    match start().and_then(serve) {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(failure) => {
+            log(format_args!("the launcher failed: {failure}"));
+            ExitCode::FAILURE
         }
     }
-    // Each job ends when its own socket closes. Outliving them leaves no zombie to the host's init.
-    let _ = nix::sys::wait::wait();
-    ExitCode::SUCCESS
+}
+
+/// Returns the queue, or nothing if the daemon has given up or been told of a failure.
+fn start() -> Result<Option<OwnedFd>> {
+    let daemon = take_channel().step("taking over standard input")?;
+    let receive = || channel::receive::<()>(&daemon).step("reading from the daemon");
+    let Some(((), namespaces)) = receive()? else {
+        return Ok(None);
+    };
+    let [user, mounts] = channel::exactly(namespaces).map_or([None, None], |both| both.map(Some));
+    let entered = match user {
+        Some(user) => setns(user, CloneFlags::CLONE_NEWUSER).step("joining the user namespace"),
+        None => unshare(CloneFlags::CLONE_NEWUSER).creating("a user namespace"),
+    };
+    if !reply(&daemon, entered) {
+        return Ok(None);
+    }
+    let Some(((), mut queue)) = receive()? else {
+        return Ok(None);
+    };
+    let is_ready = reply_with(&daemon, set_up(mounts).map(|namespaces| ((), namespaces)));
+    Ok(queue.pop().filter(|_| is_ready))
 }
 
 fn take_channel() -> io::Result<OwnedFd> {
@@ -70,34 +80,68 @@ fn take_channel() -> io::Result<OwnedFd> {
     Ok(daemon)
 }
 
-/// Sends the outcome of a step, and says whether it is worth going on.
-fn report<T: Serialize>(socket: &OwnedFd, outcome: Reply<T>) -> bool {
-    channel::send(socket, &outcome, &[]).is_ok() && outcome.is_ok()
-}
-
-fn settle_in() -> Result<()> {
+/// Returns the launcher's user and mount namespace.
+fn set_up(mounts: Option<OwnedFd>) -> Result<Vec<OwnedFd>> {
     let (user, group) = (Uid::from_raw(0), Gid::from_raw(0));
     setresgid(group, group, group).step("becoming a container's root group")?;
     setresuid(user, user, user).step("becoming a container's root user")?;
     // A change of user clears this, and would leave our own files in /proc to the host's root.
     prctl::set_dumpable(true).step("taking over our files in /proc")?;
     prctl::set_name(c"sandlot-agent").step("naming the process")?;
-    unshare(CloneFlags::CLONE_NEWNS).step("creating a mount namespace")?;
-    set_propagation(MsFlags::MS_SLAVE)?;
-    SigSet::empty()
-        .thread_set_mask()
-        .step("unmasking signals")?;
+    if let Some(mounts) = mounts {
+        container::mounts::join(mounts)?;
+    } else {
+        unshare(CloneFlags::CLONE_NEWNS).creating("a mount namespace")?;
+        set_propagation(MsFlags::MS_SLAVE)?;
+    }
+    let masked = SigSet::from_iter(STOP_SIGNALS).thread_set_mask();
+    masked.step("masking signals")?;
     sandlot_sys::reset_signals();
     umask(Mode::empty());
     chdir("/").step("leaving the daemon's folder")?;
-    seccomp::confine_launcher()
+    seccomp::confine_launcher()?;
+    let namespaces = [Namespace::User, Namespace::Mount];
+    namespaces.into_iter().map(init::open_namespace).collect()
+}
+
+fn serve(queue: Option<OwnedFd>) -> Result<()> {
+    let Some(queue) = queue else {
+        return Ok(());
+    };
+    sandlot_sys::reap_children_automatically();
+    while let Some(((), sockets)) = channel::receive(&queue).step("reading the queue of jobs")? {
+        let [socket] = channel::exactly(sockets).step("reading the queue of jobs")?;
+        match sandlot_sys::fork_init().creating("a PID namespace") {
+            Ok(Forked::Parent(_)) => {}
+            Ok(Forked::Child) => {
+                drop(queue);
+                run_job(socket);
+                sandlot_sys::exit_now(0)
+            }
+            Err(failure) => {
+                // The job may not have been sent yet. Closing the socket with it unread would reset
+                // the socket and lose the reason, so it is refused from now on, and dropped.
+                let _ = rustix::net::shutdown(&socket, rustix::net::Shutdown::Read);
+                let _ = channel::receive::<Job>(&socket);
+                reply::<()>(&socket, Err(failure));
+            }
+        }
+    }
+    // Each job ends when its own socket closes. Outliving them leaves no zombie to the host's init.
+    while nix::sys::wait::wait() == Err(Errno::EINTR) {}
+    Ok(())
 }
 
 fn run_job(socket: OwnedFd) {
     sandlot_sys::keep_ended_children();
-    let Ok(Some((job, descriptors))) = channel::receive(&socket) else {
-        return;
-    };
+    match channel::receive(&socket).step("reading a job") {
+        Ok(Some((job, descriptors))) => dispatch(socket, job, descriptors),
+        Ok(None) => {}
+        Err(failure) => log(failure),
+    }
+}
+
+fn dispatch(socket: OwnedFd, job: Job, descriptors: Vec<OwnedFd>) {
     match job {
         Job::Container(setup) => container::run(socket, *setup, descriptors),
         Job::Tree {
@@ -106,19 +150,20 @@ fn run_job(socket: OwnedFd) {
             stdout,
         } => {
             let outcome = worker::tree(&socket, request, [stdin, stdout], descriptors);
-            report(&socket, outcome);
+            reply(&socket, outcome);
         }
-        Job::Attach { stage, mount } => {
-            report(&socket, worker::attach(&stage, &mount, descriptors));
-        }
-        Job::Detach { target } => {
-            report(&socket, worker::detach(&target, descriptors));
-        }
-        Job::Export { path } => {
-            report(&socket, worker::export(&socket, &path, descriptors));
-        }
+        Job::Mount(job) => _ = reply(&socket, worker::mount(&job, descriptors)),
+        Job::Unmount {
+            mount,
+            inner_guards,
+        } => _ = reply(&socket, worker::unmount(mount, &inner_guards, descriptors)),
+        Job::Export { path } => _ = reply(&socket, worker::export(&socket, &path, descriptors)),
         Job::MountDisk { path, bytes } => {
-            report(&socket, worker::mount_disk(&path, bytes, descriptors));
+            reply(&socket, worker::mount_disk(&path, bytes, descriptors));
+        }
+        Job::OpenRouteSocket => {
+            let opened = worker::open_route_socket(descriptors);
+            reply_with(&socket, opened.map(|socket| ((), vec![socket])));
         }
     }
 }

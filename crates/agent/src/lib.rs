@@ -14,7 +14,7 @@ pub mod protocol;
 pub mod tool;
 mod worker;
 
-pub use failure::Failure;
+pub use failure::{Failure, HostFeature};
 
 /// The name under which the agent acts as the launcher.
 pub const LAUNCHER_NAME: &str = "sandlot-agent";
@@ -24,5 +24,7 @@ pub const TOOL_DIRECTORY: &str = "__modal/.bin";
 pub const TOOL_NAME: &str = "modal-sandbox-fs-tools";
 /// With this argument the tool forks once, and fails if it cannot. That tries a process limit.
 pub const TRY_FORK: &str = "--try-fork";
+/// Where programs are looked for if neither the image nor the user sets `PATH`.
+pub const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 /// How many user and group ids a container has, unless it has just one.
 pub const ID_COUNT: u32 = 65_536;

@@ -11,8 +11,9 @@ pub type Reply<T> = Result<T, Failure>;
 /// The first message to a process that the launcher has forked.
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Job {
-    /// Carries the sandbox's user and network namespace if they exist. The reply carries init's
-    /// pidfd, then the sockets. From then on the channel holds [`Request`]s and [`Exited`]s.
+    /// Carries another container's user and network namespace, if it is to share them. The reply
+    /// has an [`Attached`] for each mount. It carries init's pidfd, and for a new network namespace
+    /// the [`NETWORK_SOCKETS`]. From then on the channel holds [`Request`]s and [`Exited`]s.
     Container(Box<Setup>),
     /// Carries the streams that it names.
     Tree {
@@ -20,30 +21,64 @@ pub enum Job {
         stdin: bool,
         stdout: bool,
     },
-    /// Carries the container's mount namespace.
-    Attach { stage: PathBuf, mount: Mount },
-    /// Carries the container's mount namespace.
-    Detach { target: PathBuf },
+    /// Carries the container's mount namespace. Answers [`Attached`], and the inner guards' ids.
+    Mount(Box<MountJob>),
+    /// Carries the container's mount namespace. The guards inside the mount go with it.
+    Unmount {
+        mount: MountId,
+        inner_guards: Vec<MountId>,
+    },
     /// Carries the container's mount and user namespace, and where the archive goes.
     Export { path: PathBuf },
     /// Mounts where all later jobs see it: the mount that it carries, or else a tmpfs of that size.
     MountDisk { path: PathBuf, bytes: u64 },
+    /// Opens one that may change the network namespace which the job carries, or else a new one.
+    OpenRouteSocket,
+}
+
+impl Job {
+    pub fn name(&self) -> &'static str {
+        match self {
+            Self::Container(_) => "container",
+            Self::Tree { .. } => "tree",
+            Self::Mount(_) => "mount",
+            Self::Unmount { .. } => "unmount",
+            Self::Export { .. } => "export",
+            Self::MountDisk { .. } => "mount disk",
+            Self::OpenRouteSocket => "open route socket",
+        }
+    }
 }
 
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Setup {
-    pub owners: Owners,
+    pub isolation: Isolation,
+    pub confinement: Confinement,
     pub hostname: String,
     /// An empty folder, over which the job mounts its private workspace.
     pub stage: PathBuf,
     /// The layer that holds the filesystem tool.
     pub tool_layer: PathBuf,
     pub root: Overlay,
+    /// A mount inside another comes after it.
     pub mounts: Vec<Mount>,
     pub files: Vec<(String, Vec<u8>)>,
+    pub links: Vec<(String, String)>,
     pub cgroup: Cgroup,
     pub memory_limit: Option<u64>,
-    pub sockets: Vec<SocketKind>,
+}
+
+/// What stands between a container's processes and the host.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub enum Isolation {
+    /// Namespaces of the host's kernel.
+    Namespaces,
+}
+
+/// What a container's processes may do.
+#[derive(Debug, Clone, Copy, Serialize, Deserialize)]
+pub struct Confinement {
+    pub owners: Owners,
 }
 
 /// Whether users other than root exist in a container.
@@ -58,9 +93,24 @@ pub enum Owners {
 pub struct Overlay {
     /// Bottom first.
     pub layers: Vec<PathBuf>,
-    /// Made by the agent, as is `work`.
-    pub upper: PathBuf,
-    pub work: PathBuf,
+    /// The agent makes it, and in it the overlay's own directories.
+    pub folder: PathBuf,
+}
+
+impl Overlay {
+    pub fn upper(&self) -> PathBuf {
+        self.folder.join("upper")
+    }
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct MountJob {
+    pub stage: PathBuf,
+    pub mount: Mount,
+    /// The guard that an earlier mount left at this target.
+    pub guard: Option<MountId>,
+    /// Targets inside this one that must have a guard before anything can be written.
+    pub inner_guards: Vec<PathBuf>,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -68,6 +118,21 @@ pub struct Mount {
     pub target: PathBuf,
     pub overlay: Overlay,
     pub read_only: bool,
+    /// Whether it lies on a guard: an empty, read-only mount that stays when the overlay goes.
+    pub guarded: bool,
+}
+
+#[derive(Debug, Clone, Copy, Serialize, Deserialize)]
+pub struct Attached {
+    pub mount: MountId,
+    pub guard: Option<MountId>,
+}
+
+/// The root folder of a mount.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub struct MountId {
+    pub device: u64,
+    pub inode: u64,
 }
 
 /// Where a container's processes go. Init itself stays outside.
@@ -86,6 +151,14 @@ pub enum SocketKind {
     Tcp,
     Udp,
 }
+
+/// What it takes to give a new network namespace its routes, rules, proxy and resolver.
+pub const NETWORK_SOCKETS: [SocketKind; 4] = [
+    SocketKind::NetlinkRoute,
+    SocketKind::NetlinkNetfilter,
+    SocketKind::Tcp,
+    SocketKind::Udp,
+];
 
 /// A message to a container's init. Those with an answer carry a socket for it first.
 #[derive(Debug, Serialize, Deserialize)]

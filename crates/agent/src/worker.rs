@@ -5,16 +5,18 @@ use std::io::{self, BufWriter, Write};
 use std::os::fd::OwnedFd;
 use std::path::Path;
 
-use nix::mount::{MsFlags, umount};
-use nix::sched::{CloneFlags, setns};
+use nix::mount::MsFlags;
+use nix::sched::{CloneFlags, setns, unshare};
 use nix::unistd::{dup2_stdin, dup2_stdout};
 use rustix::io::ioctl_fionbio;
 
-use crate::channel;
+use crate::container::mount_table::MountTable;
 use crate::container::overlay::Stage;
-use crate::container::{confine, mounts};
+use crate::container::top_layer::TopLayer;
+use crate::container::{attach, confine, mounts};
 use crate::failure::{Result, Step};
-use crate::protocol::Mount;
+use crate::protocol::{Attached, MountId, MountJob, SocketKind};
+use crate::{channel, init};
 
 type TreeResult<T> = std::result::Result<T, sandlot_tree::Failure>;
 
@@ -43,25 +45,36 @@ pub fn tree(
 
 /// An overlay can only be built from paths of the current mount namespace, so it is built out
 /// here and carried in.
-pub fn attach(stage: &Path, mount: &Mount, descriptors: Vec<OwnedFd>) -> Result<()> {
+pub fn mount(job: &MountJob, descriptors: Vec<OwnedFd>) -> Result<(Attached, Vec<MountId>)> {
     let [namespace] = channel::exactly(descriptors).step("reading the job")?;
-    let mut stage = Stage::enter(stage)?;
-    let top = stage.new_directory()?;
-    let detached = stage.detached_overlay(mount, &top)?;
-    join_mounts(namespace)?;
-    mounts::place(&detached, &mount.target)
+    let mut stage = Stage::enter(&job.stage)?;
+    let top = TopLayer::create(&job.mount.overlay)?;
+    for target in &job.inner_guards {
+        top.add_directory(target.strip_prefix(&job.mount.target).unwrap_or(target))?;
+    }
+    let detached = stage.detached_overlay(&job.mount, top.path())?;
+    attach::attach_again(&MountTable::join(namespace)?, &detached, job)
 }
 
-pub fn detach(target: &Path, descriptors: Vec<OwnedFd>) -> Result<()> {
+pub fn unmount(mount: MountId, inner_guards: &[MountId], descriptors: Vec<OwnedFd>) -> Result<()> {
     let [namespace] = channel::exactly(descriptors).step("reading the job")?;
-    join_mounts(namespace)?;
-    umount(target).step(format_args!("unmounting {}", target.display()))
+    attach::unmount(&MountTable::join(namespace)?, mount, inner_guards)
+}
+
+/// The kernel judges a change of the network by who opened the socket, and init gives that right up.
+pub fn open_route_socket(mut descriptors: Vec<OwnedFd>) -> Result<OwnedFd> {
+    let network = CloneFlags::CLONE_NEWNET;
+    match descriptors.pop() {
+        Some(namespace) => setns(namespace, network).step("joining the network namespace")?,
+        None => unshare(network).creating("a network namespace")?,
+    }
+    init::open_socket(SocketKind::NetlinkRoute)
 }
 
 /// Packs with no more privilege than the container has, since its links choose what is read.
 pub fn export(daemon: &OwnedFd, path: &Path, descriptors: Vec<OwnedFd>) -> Result<TreeResult<()>> {
-    let [mounts, user, archive] = channel::exactly(descriptors).step("reading the job")?;
-    join_mounts(mounts)?;
+    let [mount_namespace, user, archive] = channel::exactly(descriptors).step("reading the job")?;
+    mounts::join(mount_namespace)?;
     confine::join_user_namespace(user)?;
     ioctl_fionbio(&archive, false).step("making the archive block")?;
     exit_when_abandoned(daemon)?;
@@ -79,10 +92,6 @@ pub fn mount_disk(path: &Path, bytes: u64, mut descriptors: Vec<OwnedFd>) -> Res
             mounts::filesystem("tmpfs", path, MsFlags::empty(), &options)
         }
     }
-}
-
-fn join_mounts(namespace: OwnedFd) -> Result<()> {
-    setns(namespace, CloneFlags::CLONE_NEWNS).step("joining the container's mounts")
 }
 
 /// The daemon sends nothing more, so this read returns only when it has lost interest or died.

@@ -7,7 +7,7 @@ use std::process::ExitCode;
 use anyhow::Context;
 use sandlot_home::DaemonDir;
 use sandlot_net::{Attachment, Network, NetworkConfig};
-use sandlot_runtime::{Error, Identity, Limit, Runtime, RuntimeConfig};
+use sandlot_runtime::{Error, Identity, Limit, Runtime, RuntimeConfig, RuntimeOptions, trial};
 use serde::Serialize;
 use serde_json::json;
 
@@ -85,6 +85,7 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
         name: scratch.id.clone(),
         scratch: scratch.runtime_scratch(),
         cgroup_parent: args.cgroup_parent,
+        options: RuntimeOptions::default(),
     };
     let (checks, cgroups) = match Runtime::start(config).await {
         Ok(runtime) => {
@@ -132,7 +133,7 @@ async fn examine(runtime: &Runtime, scratch: &Path) -> Vec<Check> {
     }
     for (name, limit, seen) in LIMITS {
         let warning = (limit == Limit::Disk).then(|| runtime.disk_limit_warning());
-        let outcome = runtime.try_limit(limit).await.map(|()| seen);
+        let outcome = trial::limit(runtime, limit).await.map(|()| seen);
         checks.push(Check::new(name, outcome).limited_by(warning.flatten()));
     }
     checks
@@ -146,9 +147,9 @@ async fn try_network(runtime: &Runtime, scratch: &Path) -> Result<Result<(), Err
         ..NetworkConfig::default()
     };
     let network = Network::new(config).map_err(failed)?;
-    let sandbox = runtime.try_sandbox().await?;
+    let sandbox = trial::sandbox(runtime).await?;
     let (sockets, source) = (
-        sandbox.take_sockets()?,
+        sandbox.main().take_sockets()?,
         std::sync::Arc::new(sandbox.main().clone()),
     );
     let attached = network

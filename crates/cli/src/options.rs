@@ -175,6 +175,7 @@ impl DaemonOptions {
             max_sandboxes: self.max_sandboxes.map(NonZeroUsize::get),
             cgroup_parent: self.cgroup_parent.clone(),
             ignore_gpu: self.ignore_gpu,
+            runtime: sandlot_runtime::RuntimeOptions::default(),
             ..self.store.config()?
         })
     }

@@ -28,4 +28,5 @@ pub struct Config {
     pub cgroup_parent: Option<PathBuf>,
     pub max_sandboxes: Option<usize>,
     pub ignore_gpu: bool,
+    pub runtime: sandlot_runtime::RuntimeOptions,
 }

@@ -88,6 +88,7 @@ impl Core {
             name,
             scratch,
             cgroup_parent,
+            options: config.runtime.clone(),
         })
         .await?;
         let images = ImagesConfig {
@@ -171,9 +172,10 @@ impl Core {
             .map_err(Error::during("listing the home's daemons"))?;
         for dir in &dead {
             self.runtime
+                .tree_jobs()
                 .clear_dead(&dir.id, &dir.runtime_scratch())
                 .await?;
-            self.runtime.remove_tree(&dir.path).await?;
+            self.runtime.tree_jobs().remove(&dir.path).await?;
         }
         if dead.is_empty() {
             Ok(())
@@ -214,7 +216,11 @@ impl Core {
         {
             report(
                 "removing scratch files",
-                self.runtime.remove_tree(folder).await.map_err(Error::from),
+                self.runtime
+                    .tree_jobs()
+                    .remove(folder)
+                    .await
+                    .map_err(Error::from),
             );
         }
         self.runtime.shutdown().await;

@@ -62,7 +62,10 @@ impl From<sandlot_home::Error> for Error {
 
 impl From<sandlot_runtime::Error> for Error {
     fn from(error: sandlot_runtime::Error) -> Self {
-        Self::Failed(error.to_string())
+        match error {
+            sandlot_runtime::Error::Unsupported(text) => Self::Unsupported(text),
+            _ => Self::Failed(error.to_string()),
+        }
     }
 }
 

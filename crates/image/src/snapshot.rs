@@ -42,7 +42,10 @@ impl Images {
         let unpack = draft.unpack(Dialect::Native, "/");
         let (exported, unpacked) = tokio::join!(
             container.export(path, writer.into()),
-            self.0.runtime.tree(&unpack, Some(reader.into()), None),
+            self.0
+                .runtime
+                .tree_jobs()
+                .run(&unpack, Some(reader.into()), None),
         );
         // A failure at either end can break the other, so neither cause is left out.
         let usage = match (exported, unpacked) {

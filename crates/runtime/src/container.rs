@@ -1,62 +1,41 @@
-//! A running container: its init, and its mounts.
+//! A running container, whichever back end it runs on.
 
-use std::collections::HashMap;
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
 use std::path::{Path, PathBuf};
+use std::pin::Pin;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
-use rustix::process::{Signal, pidfd_send_signal};
-use sandlot_agent::channel::exactly;
-use sandlot_agent::protocol::{self, Cgroup, Exited, Job, Namespace, Overlay, Request, Setup};
-use tokio::io::Interest;
-use tokio::io::unix::AsyncFd;
-use tokio::sync::watch;
-use tokio_util::sync::CancellationToken;
+use sandlot_agent::protocol::{
+    self, Attached, Cgroup, Job, Namespace, Overlay, Request, Setup, SocketKind,
+};
+use sandlot_sys::{NetworkSockets, SocketSource};
 
-use crate::error::{Error, Result, Step};
-use crate::launcher::Worker;
-use crate::link::Link;
-use crate::{ContainerSpec, Exit, Mount, Runtime, STAGE, SocketKind, TOOL_LAYER};
+use crate::error::{Error, Result};
+use crate::init::Init;
+use crate::launcher::{Launcher, Worker};
+use crate::mounts::{Mounts, Pending};
+use crate::{
+    Backend, ContainerSpec, Mount, Process, ProcessSpec, Runtime, SpawnError, process, remedy,
+};
 
 /// The kernel stacks 500 layers, and the runtime adds two.
 const MAX_LAYERS: usize = 498;
 
 /// What the containers of one sandbox have in common.
-pub(crate) struct Site {
+pub(crate) struct SandboxContext {
     pub runtime: Runtime,
-    /// Holds the upper directories of mounts.
+    pub backend: Backend,
+    /// Holds the changes to mounts.
     pub folder: PathBuf,
-    /// Holds those of roots. With a disk limit, only agents see what is mounted there.
+    /// Holds the changes to roots. With a disk limit, only agents see what is mounted there.
     pub disk: PathBuf,
     pub cgroup: Cgroup,
     pub memory_limit: Option<u64>,
 }
 
-#[derive(Clone)]
-pub struct Container(Arc<Inner>);
-
-struct Inner {
-    site: Arc<Site>,
-    init: Link,
-    pidfd: AsyncFd<OwnedFd>,
-    upper: PathBuf,
-    /// Oldest first.
-    mounts: Mutex<Vec<Mounted>>,
-    /// Who waits for each process. `None` once the container has gone.
-    exits: Mutex<Option<HashMap<u64, watch::Sender<Option<Exit>>>>>,
-    gone: CancellationToken,
-}
-
-struct Mounted {
-    target: PathBuf,
-    upper: PathBuf,
-    work: PathBuf,
-    attached: bool,
-}
-
-impl Site {
+impl SandboxContext {
     fn overlay(&self, under: &Path, layers: Vec<PathBuf>) -> Result<Overlay> {
         if layers.len() > MAX_LAYERS {
             return Err(Error::Invalid(format!(
@@ -64,228 +43,200 @@ impl Site {
                 layers.len()
             )));
         }
-        let serial = self.runtime.serial();
-        Ok(Overlay {
-            layers,
-            upper: under.join(format!("upper-{serial}")),
-            work: under.join(format!("work-{serial}")),
-        })
+        let folder = under.join(format!("overlay-{}", self.runtime.serial()));
+        Ok(Overlay { layers, folder })
     }
 
-    fn mount(&self, mount: Mount) -> Result<(protocol::Mount, Mounted)> {
+    fn mount(&self, mount: Mount) -> Result<protocol::Mount> {
         let target = Path::new("/").join(&mount.target);
         if target.file_name().is_none() {
             let problem = format!("cannot mount at {target:?}: name a folder below the root");
             return Err(Error::Invalid(problem));
         }
-        let overlay = self.overlay(&self.folder, mount.layers)?;
-        let mounted = Mounted {
-            target: target.clone(),
-            upper: overlay.upper.clone(),
-            work: overlay.work.clone(),
-            attached: true,
-        };
-        let mount = protocol::Mount {
+        Ok(protocol::Mount {
             target,
-            overlay,
+            overlay: self.overlay(&self.folder, mount.layers)?,
             read_only: mount.read_only,
-        };
-        Ok((mount, mounted))
+            guarded: mount.guarded,
+        })
+    }
+
+    fn setup(&self, spec: ContainerSpec) -> Result<Setup> {
+        let runtime = &self.runtime;
+        let (isolation, confinement) = runtime.options().setup(self.backend, runtime.identity());
+        let mounts = spec.mounts.into_iter().map(|mount| self.mount(mount));
+        Ok(Setup {
+            isolation,
+            confinement,
+            hostname: spec.hostname,
+            stage: runtime.stage(),
+            tool_layer: runtime.tool_layer(),
+            root: self.overlay(&self.disk, [spec.layers, spec.extra_layers].concat())?,
+            mounts: mounts.collect::<Result<_>>()?,
+            files: spec.files,
+            links: spec.links,
+            cgroup: self.cgroup.clone(),
+            memory_limit: self.memory_limit,
+        })
     }
 }
 
+#[derive(Clone)]
+pub struct Container(Arc<ContainerState>);
+
+struct ContainerState {
+    sandbox: Arc<SandboxContext>,
+    init: Arc<Init>,
+    upper: PathBuf,
+    mounts: Mutex<Mounts>,
+    /// Held from the plan of a mount or unmount until its outcome is noted.
+    changing_mounts: tokio::sync::Mutex<()>,
+    sockets: Mutex<Vec<OwnedFd>>,
+}
+
 impl Container {
-    /// Makes `worker` a container's init. Without `namespaces`, it is its sandbox's first.
+    /// Makes `worker` a container's init, in another's user and network `namespaces` or new ones.
     pub(crate) async fn start(
-        site: Arc<Site>,
+        sandbox: Arc<SandboxContext>,
         worker: Worker,
         spec: ContainerSpec,
-        sockets: Vec<SocketKind>,
         namespaces: &[OwnedFd],
-    ) -> Result<(Self, Vec<OwnedFd>)> {
-        let root = site.overlay(&site.disk, [spec.layers, spec.extra_layers].concat())?;
-        let upper = root.upper.clone();
-        let mounts = spec.mounts.into_iter().map(|mount| site.mount(mount));
-        let (mounts, mounted): (Vec<_>, Vec<_>) = mounts.collect::<Result<_>>()?;
-        let runtime = &site.runtime.0;
-        let job = Job::Container(Box::new(Setup {
-            owners: runtime.identity.owners(),
-            hostname: spec.hostname,
-            stage: runtime.scratch.join(STAGE),
-            tool_layer: runtime.scratch.join(TOOL_LAYER),
-            root,
-            mounts,
-            files: spec.files,
-            cgroup: site.cgroup.clone(),
-            memory_limit: site.memory_limit,
-            sockets,
-        }));
+    ) -> Result<Self> {
+        let setup = sandbox.setup(spec)?;
+        let upper = setup.root.upper();
+        let pending: Vec<_> = setup.mounts.iter().map(Pending::new).collect();
         let namespaces: Vec<_> = namespaces.iter().map(OwnedFd::as_fd).collect();
+        let job = Job::Container(Box::new(setup));
         worker.give(&job, &namespaces).await?;
-        let ((), handles) = worker.outcome().await.map_err(crate::remedy::set_up)?;
+        let outcome = worker.outcome::<Vec<Attached>>().await;
+        let (attached, handles) = outcome.map_err(remedy::set_up)?;
 
+        let mut mounts = Mounts::default();
+        for (pending, attached) in pending.into_iter().zip(attached) {
+            mounts.mounted(pending, attached, Vec::new());
+        }
         let mut handles = handles.into_iter();
         let pidfd = handles.next().ok_or(Error::Gone)?;
-        let container = Self(Arc::new(Inner {
-            site,
-            init: worker.0,
-            pidfd: crate::watch(pidfd, Interest::READABLE).step("watching init")?,
+        tracing::debug!(backend = sandbox.backend.name(), "a container is set up");
+        Ok(Self(Arc::new(ContainerState {
+            sandbox,
+            init: Init::watch(worker.0, pidfd)?,
             upper,
-            mounts: Mutex::new(mounted),
-            exits: Mutex::new(Some(HashMap::new())),
-            gone: CancellationToken::new(),
-        }));
-        tokio::spawn(container.clone().listen());
-        Ok((container, handles.collect()))
+            mounts: Mutex::new(mounts),
+            changing_mounts: tokio::sync::Mutex::default(),
+            sockets: Mutex::new(handles.collect()),
+        })))
     }
 
-    /// Passes exits on, until init ends or says something that it should not.
-    async fn listen(self) {
-        while let Ok(Some((Exited { id, exit }, _))) = self.0.init.receive().await {
-            let waiter = (self.0.exits.lock().as_mut()).and_then(|exits| exits.remove(&id));
-            if let Some(waiter) = waiter {
-                waiter.send_replace(Some(exit));
-            }
-        }
-        self.start_kill();
-        // The kernel lets a PID 1 end only after every other process of its namespace.
-        let _ = self.0.pidfd.readable().await;
-        self.0.exits.lock().take();
-        self.0.gone.cancel();
-    }
-
-    pub(crate) fn init(&self) -> &Link {
+    pub(crate) fn init(&self) -> &Init {
         &self.0.init
     }
 
-    pub(crate) fn expect_exit(&self) -> Result<(u64, watch::Receiver<Option<Exit>>)> {
-        let id = self.0.site.runtime.serial();
-        let (sender, receiver) = watch::channel(None);
-        (self.0.exits.lock().as_mut().ok_or(Error::Gone)?).insert(id, sender);
-        Ok((id, receiver))
+    fn launcher(&self) -> &Launcher {
+        self.0.sandbox.runtime.launcher()
     }
 
-    pub(crate) fn forget_exit(&self, id: u64) {
-        if let Some(exits) = self.0.exits.lock().as_mut() {
-            exits.remove(&id);
-        }
+    /// Returns once the program is running. With no `argv`, it only makes and enters the working
+    /// directory, and returns [`SpawnError::NotFound`].
+    pub async fn spawn(&self, process: ProcessSpec) -> Result<Process, SpawnError> {
+        process::spawn(&self.0.init, process).await
     }
 
     /// Returns when no process of the container is left.
     pub async fn gone(&self) {
-        self.0.gone.cancelled().await;
-    }
-
-    pub(crate) fn is_gone(&self) -> bool {
-        self.0.gone.is_cancelled()
+        self.0.init.gone.cancelled().await;
     }
 
     /// Ends every process. The files stay.
     pub async fn kill(&self) {
-        self.start_kill();
+        self.0.init.start_kill();
         self.gone().await;
     }
 
-    pub(crate) fn start_kill(&self) {
-        if pidfd_send_signal(&self.0.pidfd, Signal::KILL).is_err() {
-            self.0.init.hang_up();
-        }
+    /// Those of its own network namespace, which they keep alive. They can be taken once.
+    pub fn take_sockets(&self) -> Result<NetworkSockets> {
+        let sockets = std::mem::take(&mut *self.0.sockets.lock());
+        let [route, netfilter, tcp, udp] = sockets.try_into().or(Err(Error::Gone))?;
+        Ok(NetworkSockets {
+            route,
+            netfilter,
+            tcp,
+            udp,
+        })
     }
 
-    /// What the container has changed in its root, as a layer. Read it with [`Runtime::tree`].
-    pub fn upper(&self) -> PathBuf {
+    /// What the container has changed in its root, as a layer that [`crate::TreeJobs`] can read.
+    pub fn changes(&self) -> PathBuf {
         self.0.upper.clone()
     }
 
-    /// What it has changed in the latest mount at `target`. That outlasts a detach, until the next
-    /// attach there.
-    pub fn mount_upper(&self, target: &str) -> Option<PathBuf> {
-        let (target, mounts) = (Path::new("/").join(target), self.0.mounts.lock());
-        let latest = mounts.iter().rfind(|mounted| mounted.target == target)?;
-        Some(latest.upper.clone())
+    /// The same for the latest mount at `target`. It outlasts an unmount, until the next mount there.
+    pub fn mount_changes(&self, target: &str) -> Option<PathBuf> {
+        self.0.mounts.lock().upper(&Path::new("/").join(target))
     }
 
-    /// Mounts over whatever is at the target, which is made if need be.
-    pub async fn attach(&self, mount: Mount) -> Result<()> {
-        let runtime = &self.0.site.runtime;
-        let (mount, mounted) = self.0.site.mount(mount)?;
-        let stage = runtime.0.scratch.join(STAGE);
-        let namespace = self.namespace(Namespace::Mount).await?;
-        let job = Job::Attach { stage, mount };
-        let attached = runtime.0.launcher.run::<()>(job, vec![namespace]).await;
-        let unused: Vec<_> = if attached.is_ok() {
-            let mut mounts = self.0.mounts.lock();
-            let replaced = |old: &mut Mounted| !old.attached && old.target == mounted.target;
-            let replaced = mounts.extract_if(.., replaced).collect();
-            mounts.push(mounted);
-            replaced
-        } else {
-            vec![mounted]
-        };
-        for folder in unused.into_iter().flat_map(|old| [old.upper, old.work]) {
-            // What stays goes with the sandbox's folder.
-            let _ = runtime.remove_tree(&folder).await;
-        }
-        attached
-    }
-
-    /// Unmounts the latest mount at `target`, unless it is in use.
-    pub async fn detach(&self, target: &str) -> Result<()> {
-        let path = Path::new("/").join(target);
-        let is_it = |mounted: &Mounted| mounted.attached && mounted.target == path;
-        if !self.0.mounts.lock().iter().any(is_it) {
-            return Err(Error::NotMounted(target.to_owned()));
-        }
-        let namespace = self.namespace(Namespace::Mount).await?;
-        let job = Job::Detach {
-            target: path.clone(),
-        };
-        let launcher = &self.0.site.runtime.0.launcher;
-        match launcher.run(job, vec![namespace]).await {
-            Err(Error::Agent(failure)) if failure.cause().kind() == io::ErrorKind::ResourceBusy => {
-                return Err(Error::Busy(target.to_owned()));
+    /// Mounts over whatever is at the target, which is made if need be. Not cancel safe.
+    pub async fn mount(&self, mount: Mount) -> Result<()> {
+        let (runtime, mount) = (&self.0.sandbox.runtime, self.0.sandbox.mount(mount)?);
+        let _changing = self.0.changing_mounts.lock().await;
+        let namespace = self.0.init.namespace(Namespace::Mount).await?;
+        let (job, pending) = self.0.mounts.lock().plan_mount(mount, runtime.stage());
+        let (outcome, unused) = match self.launcher().run(job, vec![namespace]).await {
+            Ok((attached, guards)) => {
+                let replaced = self.0.mounts.lock().mounted(pending, attached, guards);
+                (Ok(()), replaced)
             }
-            outcome => outcome?,
+            Err(error) => (Err(error), Some(pending.into_folder())),
+        };
+        if let Some(folder) = unused {
+            // What stays goes with the sandbox's folder.
+            let _ = runtime.tree_jobs().remove(&folder).await;
         }
-        if let Some(mounted) = self.0.mounts.lock().iter_mut().rfind(|old| is_it(old)) {
-            mounted.attached = false;
+        outcome
+    }
+
+    /// Unmounts the latest mount that was made at `target`, unless it is in use. Not cancel safe.
+    pub async fn unmount(&self, target: &str) -> Result<()> {
+        let path = Path::new("/").join(target);
+        let _changing = self.0.changing_mounts.lock().await;
+        let job = self.0.mounts.lock().plan_unmount(&path);
+        let job = job.ok_or_else(|| Error::NotMounted(target.to_owned()))?;
+        let namespace = self.0.init.namespace(Namespace::Mount).await?;
+        match self.launcher().run(job, vec![namespace]).await {
+            Err(Error::Agent(failure)) if failure.cause().kind() == io::ErrorKind::ResourceBusy => {
+                Err(Error::Busy(target.to_owned()))
+            }
+            outcome => outcome.map(|()| self.0.mounts.lock().unmounted(&path)),
         }
-        Ok(())
     }
 
     /// Writes the folder at `path`, as the container sees it, to `archive` as a tar.
     pub async fn export(&self, path: &str, archive: OwnedFd) -> Result<()> {
-        let mounts = self.namespace(Namespace::Mount).await?;
-        let user = self.namespace(Namespace::User).await?;
-        let (path, launcher) = (path.into(), &self.0.site.runtime.0.launcher);
+        let mounts = self.0.init.namespace(Namespace::Mount).await?;
+        let user = self.0.init.namespace(Namespace::User).await?;
+        let job = Job::Export { path: path.into() };
         let packed: Result<(), sandlot_tree::Failure> =
-            (launcher.run(Job::Export { path }, vec![mounts, user, archive])).await?;
+            (self.launcher().run(job, vec![mounts, user, archive])).await?;
         Ok(packed?)
     }
 
-    pub(crate) async fn namespace(&self, kind: Namespace) -> Result<OwnedFd> {
-        self.open(Request::OpenNamespace(kind)).await
-    }
-
-    async fn open(&self, request: Request) -> Result<OwnedFd> {
-        let (answer, theirs) = Link::pair()?;
-        self.0.init.send(&request, &[theirs.as_fd()]).await?;
-        drop(theirs);
-        let ((), carried) = answer.reply().await?;
-        let [opened] = exactly(carried).step("reading init's answer")?;
-        Ok(opened)
+    async fn open_socket(&self, kind: sandlot_sys::SocketKind) -> Result<OwnedFd> {
+        let init = &self.0.init;
+        match kind {
+            sandlot_sys::SocketKind::Tcp => init.open(Request::OpenSocket(SocketKind::Tcp)).await,
+            sandlot_sys::SocketKind::Route => {
+                let network = init.namespace(Namespace::Network).await?;
+                (self.0.sandbox.runtime.open_route_socket(Some(network))).await
+            }
+        }
     }
 }
 
-impl sandlot_sys::SocketSource for Container {
+impl SocketSource for Container {
     fn open_socket(
         &self,
         kind: sandlot_sys::SocketKind,
-    ) -> std::pin::Pin<Box<dyn Future<Output = io::Result<OwnedFd>> + Send + '_>> {
-        let request = Request::OpenSocket(match kind {
-            sandlot_sys::SocketKind::Route => SocketKind::NetlinkRoute,
-            sandlot_sys::SocketKind::Tcp => SocketKind::Tcp,
-        });
-        Box::pin(async move { self.open(request).await.map_err(io::Error::other) })
+    ) -> Pin<Box<dyn Future<Output = io::Result<OwnedFd>> + Send + '_>> {
+        Box::pin(async move { self.open_socket(kind).await.map_err(io::Error::other) })
     }
 }

@@ -51,7 +51,7 @@ pub async fn mount(runtime: &Runtime, path: &Path, bytes: u64) -> Result<()> {
     let carried = Vec::from_iter(disk.await?);
     let path = path.to_owned();
     let job = Job::MountDisk { path, bytes };
-    runtime.0.launcher.run(job, carried).await
+    runtime.launcher().run(job, carried).await
 }
 
 /// A detached mount of a new filesystem. Its file has no name, so a crash leaves nothing.

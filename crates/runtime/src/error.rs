@@ -17,6 +17,9 @@ pub enum Error {
     Host { problem: String, fix: String },
     #[error("{0}")]
     Invalid(String),
+    /// A request that no back end of this daemon serves.
+    #[error("{0}")]
+    Unsupported(String),
     #[error("{0} is in use: close the files in it, and move working directories out of it")]
     Busy(String),
     #[error("nothing is mounted at {0}")]
@@ -41,9 +44,12 @@ pub(crate) trait Step<T> {
 
 impl<T, E: Into<io::Error>> Step<T> for Result<T, E> {
     fn step(self, step: impl Display) -> Result<T> {
-        self.map_err(|error| Error::Io {
-            step: step.to_string(),
-            cause: error.into(),
+        self.map_err(|error| {
+            let (step, cause) = (step.to_string(), error.into());
+            match crate::remedy::for_cause(&cause) {
+                Some(fix) => Error::host(format_args!("{step}: {cause}"), fix),
+                None => Error::Io { step, cause },
+            }
         })
     }
 }

@@ -2,38 +2,46 @@
 //!
 //! This crate knows nothing of Modal. It never enters a namespace itself: the embedded agent does.
 
+mod agent;
+mod backend;
 mod cgroup;
+mod channel;
 mod container;
 mod disk;
 mod error;
 mod identity;
+mod init;
 mod launcher;
-mod link;
+mod mounts;
 mod process;
 mod remedy;
 mod sandbox;
 mod spec;
-mod trial;
+mod tree_jobs;
+pub mod trial;
 
 use std::fs;
 use std::os::fd::OwnedFd;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use rustix::process::{Resource, getrlimit, setrlimit};
 use sandlot_agent::protocol::Job;
-use serde::de::DeserializeOwned;
+use tracing::Instrument;
 
+pub use backend::{Backend, Choice, Requested, RuntimeOptions, RuntimeRequest};
 pub use cgroup::{MemoryKill, Usage};
+pub use channel::watch;
 pub use container::Container;
 pub use error::{Error, Result};
 pub use identity::Identity;
-pub use link::watch;
 pub use process::{Process, ProcessHandle, SpawnError};
 pub use sandbox::Sandbox;
-pub use sandlot_agent::protocol::{Exit, ProcessSpec, SocketKind, TerminalSize};
-pub use spec::{ContainerSpec, Limit, Limits, Mount, SandboxSpec};
+pub use sandlot_agent::DEFAULT_PATH;
+pub use sandlot_agent::protocol::{Exit, ProcessSpec, TerminalSize};
+pub use spec::{ContainerSpec, Limit, Limits, Mount, SandboxSpec, SidecarNetwork};
+pub use tree_jobs::TreeJobs;
 
 use cgroup::Hierarchy;
 use error::{Step, blocking};
@@ -45,14 +53,15 @@ pub struct RuntimeConfig {
     /// A folder for this runtime alone, which it makes and removes.
     pub scratch: PathBuf,
     pub cgroup_parent: Option<PathBuf>,
+    pub options: RuntimeOptions,
 }
 
 #[derive(Clone)]
-pub struct Runtime(Arc<Shared>);
+pub struct Runtime(Arc<RuntimeState>);
 
-struct Shared {
-    identity: Identity,
-    launcher: Launcher,
+struct RuntimeState {
+    options: RuntimeOptions,
+    jobs: TreeJobs,
     cgroups: Hierarchy,
     scratch: PathBuf,
     serial: AtomicU64,
@@ -73,19 +82,19 @@ impl Runtime {
         // First, since it may move this process, and must not leave a child of ours behind.
         let cgroups = blocking(move || {
             let made = fs::create_dir_all(folder.join(STAGE))
-                .and_then(|()| launcher::write_tool_layer(&folder.join(TOOL_LAYER)));
+                .and_then(|()| agent::write_tool_layer(&folder.join(TOOL_LAYER)));
             made.step(format_args!("filling {}", folder.display()))?;
             Hierarchy::claim(&config.name, config.cgroup_parent.as_deref(), &folder)
         });
         let mut cgroups = cgroups.await?;
-        let (launcher, identity) = Launcher::start().await.inspect_err(|_| {
+        let jobs = TreeJobs::start().await.inspect_err(|_| {
             cgroups.release();
             let _ = fs::remove_dir_all(&scratch);
         })?;
-        cgroups.admit_launcher(launcher.pid);
-        Ok(Self(Arc::new(Shared {
-            identity,
-            launcher,
+        cgroups.admit_launcher(|group| jobs.0.move_to(group));
+        Ok(Self(Arc::new(RuntimeState {
+            options: config.options,
+            jobs,
             cgroups,
             scratch,
             serial: AtomicU64::new(0),
@@ -93,7 +102,16 @@ impl Runtime {
     }
 
     pub fn identity(&self) -> &Identity {
-        &self.0.identity
+        self.0.jobs.identity()
+    }
+
+    pub fn tree_jobs(&self) -> &TreeJobs {
+        &self.0.jobs
+    }
+
+    /// The back end that serves `request`. The error says why none does.
+    pub fn choose(&self, request: &RuntimeRequest) -> Result<Choice> {
+        self.0.options.choose(request)
     }
 
     /// Whether this host can enforce `limit`. The error names the fix.
@@ -116,49 +134,45 @@ impl Runtime {
 
     pub async fn create_sandbox(&self, spec: SandboxSpec) -> Result<Sandbox> {
         // In a task of its own, so that a caller who stops waiting leaves nothing half made.
-        let created = tokio::spawn(Sandbox::create(self.clone(), spec)).await;
-        created.step("creating a sandbox")?
+        let create = Sandbox::create(self.clone(), spec).in_current_span();
+        tokio::spawn(create).await.step("creating a sandbox")?
     }
 
-    /// Does a job on trees, with a container's ids. Dropping the future ends the job.
-    pub async fn tree<A: DeserializeOwned>(
-        &self,
-        request: &sandlot_tree::Request,
-        stdin: Option<OwnedFd>,
-        stdout: Option<OwnedFd>,
-    ) -> Result<A> {
-        let job = Job::Tree {
-            request: request.clone(),
-            stdin: stdin.is_some(),
-            stdout: stdout.is_some(),
-        };
-        let streams = stdin.into_iter().chain(stdout).collect();
-        let answer: Result<A, sandlot_tree::Failure> = self.0.launcher.run(job, streams).await?;
-        Ok(answer?)
-    }
-
-    /// Removes a file or tree, whichever of a container's users own it. A missing one is fine.
-    pub async fn remove_tree(&self, path: &Path) -> Result<()> {
-        let path = std::path::absolute(path).step("finding a tree to remove")?;
-        let request = sandlot_tree::Request::Remove { path };
-        self.tree(&request, None, None).await
-    }
-
-    /// Frees the cgroups and files of a runtime whose process has died.
-    pub async fn clear_dead(&self, name: &str, scratch: &Path) -> Result<()> {
-        let (name, folder) = (name.to_owned(), scratch.to_owned());
-        blocking(move || cgroup::clear_recorded(&name, &folder)).await?;
-        self.remove_tree(scratch).await
+    /// A `NETLINK_ROUTE` socket of a new network namespace, which lives as long as the socket.
+    pub async fn open_empty_network(&self) -> Result<OwnedFd> {
+        self.open_route_socket(None).await
     }
 
     /// Frees all that the runtime holds. Destroy its sandboxes first.
     pub async fn shutdown(&self) {
-        if let Err(error) = self.remove_tree(&self.0.scratch).await {
+        if let Err(error) = self.0.jobs.remove(&self.0.scratch).await {
             tracing::warn!("{error}");
         }
-        self.0.launcher.stop().await;
+        self.0.jobs.stop().await;
         let runtime = self.clone();
         let _ = tokio::task::spawn_blocking(move || runtime.0.cgroups.release()).await;
+    }
+
+    async fn open_route_socket(&self, network: Option<OwnedFd>) -> Result<OwnedFd> {
+        let (job, carried) = (Job::OpenRouteSocket, Vec::from_iter(network));
+        let ((), mut opened) = self.launcher().run_for_descriptors(job, carried).await?;
+        opened.pop().ok_or(Error::Gone)
+    }
+
+    fn options(&self) -> &RuntimeOptions {
+        &self.0.options
+    }
+
+    fn launcher(&self) -> &Launcher {
+        &self.0.jobs.0
+    }
+
+    fn stage(&self) -> PathBuf {
+        self.0.scratch.join(STAGE)
+    }
+
+    fn tool_layer(&self) -> PathBuf {
+        self.0.scratch.join(TOOL_LAYER)
     }
 
     /// A number that this runtime gives out once.

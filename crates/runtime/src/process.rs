@@ -2,15 +2,17 @@
 
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
+use std::sync::Arc;
 
 use rustix::fs::{Mode, fchmod};
 use rustix::pipe::{PipeFlags, pipe_with};
 use sandlot_agent::protocol::{Progress, Request, SpawnFailure};
 use tokio::sync::watch;
 
+use crate::channel::Channel;
 use crate::error::{Error, Result, Step};
-use crate::link::Link;
-use crate::{Container, Exit, ProcessSpec};
+use crate::init::Init;
+use crate::{Exit, ProcessSpec};
 
 #[derive(Debug, thiserror::Error)]
 pub enum SpawnError {
@@ -57,7 +59,7 @@ pub struct Process {
 
 #[derive(Clone)]
 pub struct ProcessHandle {
-    container: Container,
+    init: Arc<Init>,
     id: u64,
     pid: i32,
     exit: watch::Receiver<Option<Exit>>,
@@ -75,49 +77,46 @@ impl ProcessHandle {
         let (id, pid) = (self.id, self.pid);
         let request = Request::SignalGroup { id, pid, signal };
         // If init has gone, so has the group.
-        let _ = self.container.init().send(&request, &[]).await;
+        let _ = self.init.channel.send(&request, &[]).await;
     }
 }
 
-impl Container {
-    /// Returns once the program is running. With no `argv`, it only makes and enters the working
-    /// directory, and returns [`SpawnError::NotFound`].
-    pub async fn spawn(&self, process: ProcessSpec) -> Result<Process, SpawnError> {
-        let (mut ours, theirs) = match process.terminal {
-            Some(_) => (Vec::new(), Vec::new()),
-            None => pipes().step("making a process's pipes")?,
-        };
-        let (progress, reporter) = Link::pair()?;
-        let (id, exit) = self.expect_exit()?;
-        let carried = [&reporter].into_iter().chain(&theirs);
-        let carried: Vec<_> = carried.map(OwnedFd::as_fd).collect();
-        let request = Request::Spawn { id, process };
-        let sent = self.init().send(&request, &carried).await;
-        drop((reporter, theirs));
-        let started = match sent {
-            Ok(()) => follow(progress, &mut ours).await,
-            Err(error) => Err(error.into()),
-        };
-        let pid = started.inspect_err(|_| self.forget_exit(id))?;
+pub(crate) async fn spawn(init: &Arc<Init>, process: ProcessSpec) -> Result<Process, SpawnError> {
+    let (mut ours, theirs) = match process.terminal {
+        Some(_) => (Vec::new(), Vec::new()),
+        None => pipes().step("making a process's pipes")?,
+    };
+    let (progress, reporter) = Channel::pair()?;
+    let (id, exit) = init.add_waiter()?;
+    let carried = [&reporter].into_iter().chain(&theirs);
+    let carried: Vec<_> = carried.map(OwnedFd::as_fd).collect();
+    let request = Request::Spawn { id, process };
+    let sent = init.channel.send(&request, &carried).await;
+    drop((reporter, theirs));
+    let started = match sent {
+        Ok(()) => follow(progress, &mut ours).await,
+        Err(error) => Err(error.into()),
+    };
+    let pid = started.inspect_err(|_| drop(init.take_waiter(id)))?;
+    tracing::debug!(pid, "a process has started");
 
-        let mut streams = ours.into_iter();
-        let (stdin, stdout) = streams.next().zip(streams.next()).ok_or(Error::Gone)?;
-        Ok(Process {
-            stdin,
-            stdout,
-            stderr: streams.next(),
-            handle: ProcessHandle {
-                container: self.clone(),
-                id,
-                pid,
-                exit,
-            },
-        })
-    }
+    let mut streams = ours.into_iter();
+    let (stdin, stdout) = streams.next().zip(streams.next()).ok_or(Error::Gone)?;
+    Ok(Process {
+        stdin,
+        stdout,
+        stderr: streams.next(),
+        handle: ProcessHandle {
+            init: init.clone(),
+            id,
+            pid,
+            exit,
+        },
+    })
 }
 
 /// Waits until the program runs, and returns its pid. A terminal becomes the `streams`.
-async fn follow(progress: Link, streams: &mut Vec<OwnedFd>) -> Result<i32, SpawnError> {
+async fn follow(progress: Channel, streams: &mut Vec<OwnedFd>) -> Result<i32, SpawnError> {
     let mut forked = None;
     while let Some((report, mut carried)) = progress.receive().await? {
         match report {

@@ -1,9 +1,10 @@
 //! What to change on a host that cannot do something, chosen by what kind of host it is.
 
 use std::path::Path;
-use std::{env, fs};
+use std::{env, fs, io};
 
 use nix::errno::Errno;
+use sandlot_agent::HostFeature;
 
 use crate::Error;
 
@@ -21,8 +22,23 @@ fn in_wsl() -> bool {
     release.release().to_string_lossy().contains("icrosoft")
 }
 
+/// The fix for a shortage that any step can meet.
+pub fn for_cause(cause: &io::Error) -> Option<&'static str> {
+    match Errno::from_raw(cause.raw_os_error()?) {
+        Errno::EMFILE => Some(
+            "The daemon has run out of file descriptors: run fewer sandboxes and commands at \
+             once, or raise its hard limit (`ulimit -Hn`, or LimitNOFILE= under systemd)",
+        ),
+        Errno::ENFILE => Some("The host has run out of open files: raise `sysctl fs.file-max`"),
+        _ => None,
+    }
+}
+
 /// Adds the fix to a failure to make or use a user namespace.
 pub fn namespaces(cause: Error) -> Error {
+    if let Error::Host { .. } = cause {
+        return cause;
+    }
     let fix = if setting_is("user/max_user_namespaces", "0") {
         "Run `sudo sysctl user.max_user_namespaces=65536`"
     } else if setting_is("kernel/unprivileged_userns_clone", "0") {
@@ -68,15 +84,16 @@ pub fn set_up(error: Error) -> Error {
     let Error::Agent(failure) = &error else {
         return error;
     };
-    let fix = match (failure.step.as_str(), Errno::from_raw(failure.errno)) {
-        ("mounting overlay", Errno::EINVAL | Errno::ENODEV | Errno::EPERM) => {
+    let fix = match (failure.feature, Errno::from_raw(failure.errno)) {
+        (Some(HostFeature::Overlay), Errno::EINVAL | Errno::ENODEV | Errno::EPERM) => {
             "Use Linux 5.16 or later with the overlay module, and a --home on ext4, XFS, Btrfs or \
              tmpfs (in a container: on a volume)"
         }
-        ("mounting proc" | "mounting sysfs", Errno::EPERM) => {
+        (Some(HostFeature::SystemMounts), Errno::EPERM) => {
             "Parts of the host's /proc or /sys are covered: start this container with `--privileged`"
         }
-        (step, Errno::ENOSPC) if step.contains("namespace") => {
+        (Some(HostFeature::Namespaces), Errno::EPERM) => return namespaces(error),
+        (Some(HostFeature::Namespaces), Errno::ENOSPC) => {
             "Run fewer sandboxes, or raise the limits in /proc/sys/user"
         }
         _ => return error,

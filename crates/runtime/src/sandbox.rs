@@ -1,36 +1,28 @@
-//! Containers that share a user namespace, a network namespace and one set of limits.
+//! Containers that share one set of limits, and end together.
 
 use std::fs;
-use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
 use sandlot_agent::protocol::Namespace;
-use sandlot_sys::NetworkSockets;
 use tokio::sync::OnceCell;
 
 use crate::cgroup::Group;
-use crate::container::Site;
+use crate::container::SandboxContext;
 use crate::error::{Error, Result, Step, blocking};
-use crate::{Container, ContainerSpec, MemoryKill, Runtime, SandboxSpec, SocketKind, Usage, disk};
-
-const NETWORK_SOCKETS: [SocketKind; 4] = [
-    SocketKind::NetlinkRoute,
-    SocketKind::NetlinkNetfilter,
-    SocketKind::Tcp,
-    SocketKind::Udp,
-];
+use crate::{
+    Container, ContainerSpec, MemoryKill, Runtime, SandboxSpec, SidecarNetwork, Usage, disk,
+};
 
 /// Dropping it destroys it in the background.
 pub struct Sandbox {
     main: Container,
-    sockets: Mutex<Vec<OwnedFd>>,
-    holdings: Arc<Holdings>,
+    resources: Arc<Resources>,
 }
 
-/// All that must be given back.
-struct Holdings {
-    site: Arc<Site>,
+/// All that must be freed.
+struct Resources {
+    context: Arc<SandboxContext>,
     group: Group,
     containers: Mutex<Containers>,
     released: OnceCell<()>,
@@ -45,15 +37,16 @@ struct Containers {
 impl Sandbox {
     pub(crate) async fn create(runtime: Runtime, spec: SandboxSpec) -> Result<Self> {
         // The fork goes on while the cgroup is made.
-        let worker = runtime.0.launcher.fork().await?;
+        let worker = runtime.launcher().fork().await?;
         let plain = |c: &char| c.is_ascii_alphanumeric() || *c == '-';
         let name: String = spec.name.chars().filter(plain).take(64).collect();
         let name = format!("{name}-{}", runtime.serial());
         let folder = runtime.0.scratch.join(&name);
         let (owner, limits) = (runtime.clone(), spec.limits.clone());
         let group = blocking(move || owner.0.cgroups.create(&name, &limits)).await?;
-        let site = Arc::new(Site {
+        let context = Arc::new(SandboxContext {
             runtime,
+            backend: spec.backend,
             disk: match spec.limits.disk_bytes {
                 Some(_) => folder.join("disk"),
                 None => folder.clone(),
@@ -62,8 +55,8 @@ impl Sandbox {
             cgroup: group.for_agent(),
             memory_limit: spec.limits.memory_bytes,
         });
-        let holdings = Arc::new(Holdings {
-            site: site.clone(),
+        let resources = Arc::new(Resources {
+            context: context.clone(),
             group,
             containers: Mutex::default(),
             released: OnceCell::new(),
@@ -71,21 +64,17 @@ impl Sandbox {
 
         let start = async {
             if let Some(bytes) = spec.limits.disk_bytes {
-                disk::mount(&site.runtime, &site.disk, bytes).await?;
+                disk::mount(&context.runtime, &context.disk, bytes).await?;
             }
-            Container::start(site, worker, spec.container, NETWORK_SOCKETS.into(), &[]).await
+            Container::start(context, worker, spec.container, &[]).await
         };
         match start.await {
-            Ok((main, sockets)) => {
-                holdings.containers.lock().all.push(main.clone());
-                Ok(Self {
-                    main,
-                    sockets: Mutex::new(sockets),
-                    holdings,
-                })
+            Ok(main) => {
+                resources.containers.lock().all.push(main.clone());
+                Ok(Self { main, resources })
             }
             Err(error) => {
-                holdings.release().await;
+                resources.release().await;
                 Err(error)
             }
         }
@@ -95,88 +84,85 @@ impl Sandbox {
         &self.main
     }
 
-    /// Starts a container with its own files and processes, on this sandbox's network.
-    pub async fn add_container(&self, spec: ContainerSpec) -> Result<Container> {
-        let namespaces = [
-            self.main.namespace(Namespace::User).await?,
-            self.main.namespace(Namespace::Network).await?,
-        ];
-        let site = self.holdings.site.clone();
-        let worker = site.runtime.0.launcher.fork().await?;
-        let (container, _) = Container::start(site, worker, spec, vec![], &namespaces).await?;
-        let mut containers = self.holdings.containers.lock();
+    /// Starts a container with its own files and processes, under this sandbox's limits.
+    pub async fn add_container(
+        &self,
+        spec: ContainerSpec,
+        network: SidecarNetwork,
+    ) -> Result<Container> {
+        let namespaces = match network {
+            SidecarNetwork::Own => Vec::new(),
+            SidecarNetwork::Shared => vec![
+                self.main.init().namespace(Namespace::User).await?,
+                self.main.init().namespace(Namespace::Network).await?,
+            ],
+        };
+        let context = self.resources.context.clone();
+        let worker = context.runtime.launcher().fork().await?;
+        let container = Container::start(context, worker, spec, &namespaces).await?;
+        let mut containers = self.resources.containers.lock();
         if containers.killed {
-            container.start_kill();
+            container.init().start_kill();
             return Err(Error::Gone);
         }
-        containers.all.retain(|other| !other.is_gone());
+        containers
+            .all
+            .retain(|other| !other.init().gone.is_cancelled());
         containers.all.push(container.clone());
         Ok(container)
     }
 
-    /// They keep the network namespace alive, and can be taken once.
-    pub fn take_sockets(&self) -> Result<NetworkSockets> {
-        let sockets = std::mem::take(&mut *self.sockets.lock());
-        let [route, netfilter, tcp, udp] = sockets.try_into().or(Err(Error::Gone))?;
-        Ok(NetworkSockets {
-            route,
-            netfilter,
-            tcp,
-            udp,
-        })
-    }
-
     /// Zero for what this host has no cgroup to measure. Totals outlast the sandbox.
     pub fn usage(&self) -> Usage {
-        self.holdings.group.usage()
+        self.resources.group.usage()
     }
 
     /// False if none of its processes has had the CPU since the last [`Self::usage`].
     pub fn may_have_run(&self) -> bool {
-        self.holdings.group.may_have_run()
+        self.resources.group.may_have_run()
     }
 
     /// Returns when the kernel has killed one of its processes for want of memory. Cancel safe.
     pub async fn memory_kill(&self) -> MemoryKill {
-        self.holdings.group.memory_kill().await
+        self.resources.group.memory_kill().await
     }
 
     /// A process's exit can arrive before the notice of the kill that caused it, so ask at each.
     pub fn memory_kill_now(&self) -> Option<MemoryKill> {
-        self.holdings.group.memory_kill_now()
+        self.resources.group.memory_kill_now()
     }
 
     /// Ends every process of every container. The files stay.
     pub async fn kill(&self) {
-        self.holdings.kill().await;
+        self.resources.kill().await;
     }
 
     /// Kills it, and frees its cgroup and files.
     pub async fn destroy(&self) {
-        self.sockets.lock().clear();
-        self.holdings.release().await;
+        drop(self.main.take_sockets());
+        self.resources.release().await;
     }
 }
 
 impl Drop for Sandbox {
     fn drop(&mut self) {
-        if !self.holdings.released.initialized()
+        if !self.resources.released.initialized()
             && let Ok(tasks) = tokio::runtime::Handle::try_current()
         {
-            let holdings = self.holdings.clone();
-            tasks.spawn(async move { holdings.release().await });
+            let resources = self.resources.clone();
+            tasks.spawn(async move { resources.release().await });
         }
     }
 }
 
-impl Holdings {
+impl Resources {
     async fn kill(&self) {
         let all = {
             let mut containers = self.containers.lock();
             containers.killed = true;
             containers.all.clone()
         };
-        all.iter().for_each(Container::start_kill);
+        all.iter().for_each(|it| it.init().start_kill());
         for container in all {
             container.gone().await;
         }
@@ -185,15 +171,15 @@ impl Holdings {
     async fn release(self: &Arc<Self>) {
         let release = async || {
             self.kill().await;
-            let (holdings, site) = (self.clone(), &self.site);
-            let group = blocking(move || holdings.group.remove());
+            let (resources, context) = (self.clone(), &self.context);
+            let group = blocking(move || resources.group.remove());
             let files = async {
-                if site.disk != site.folder {
+                if context.disk != context.folder {
                     // Removing a mount point unmounts it in every other mount namespace.
-                    let disk = site.disk.clone();
+                    let disk = context.disk.clone();
                     let _ = blocking(move || fs::remove_dir(disk).step("freeing a disk")).await;
                 }
-                site.runtime.remove_tree(&site.folder).await
+                context.runtime.tree_jobs().remove(&context.folder).await
             };
             let (group, files) = tokio::join!(group, files);
             if let Err(error) = group.and(files) {

@@ -2,9 +2,13 @@
 
 use std::path::PathBuf;
 
+use crate::Backend;
+
 pub struct SandboxSpec {
     /// Shows in the names of its cgroup and its folder.
     pub name: String,
+    /// From [`crate::Runtime::choose`].
+    pub backend: Backend,
     pub limits: Limits,
     pub container: ContainerSpec,
 }
@@ -39,6 +43,8 @@ pub struct ContainerSpec {
     pub hostname: String,
     /// Paths and contents. They lie under the upper directory, so no snapshot holds them.
     pub files: Vec<(String, Vec<u8>)>,
+    /// Paths and targets of symbolic links, which lie with the `files`.
+    pub links: Vec<(String, String)>,
     pub mounts: Vec<Mount>,
 }
 
@@ -49,4 +55,15 @@ pub struct Mount {
     /// Bottom first. May be empty.
     pub layers: Vec<PathBuf>,
     pub read_only: bool,
+    /// Whether writes to the target fail from its unmount until the next mount there. Otherwise
+    /// they land in the folder beneath.
+    pub guarded: bool,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum SidecarNetwork {
+    /// The main container's network namespace.
+    Shared,
+    /// A new one, whose sockets the sidecar gives out.
+    Own,
 }

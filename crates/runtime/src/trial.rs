@@ -16,46 +16,45 @@ const SIZE: u64 = 8 << 20;
 const CORES: f64 = 0.05;
 const THROTTLE_ROUNDS: usize = 50;
 
-impl Runtime {
-    /// A sandbox with no image and no limits, in which a program has just run.
-    pub async fn try_sandbox(&self) -> Result<Sandbox> {
-        self.bare_sandbox(Limits::default()).await
-    }
+/// A sandbox with no image and no limits, in which a program has just run.
+pub async fn sandbox(runtime: &Runtime) -> Result<Sandbox> {
+    bare_sandbox(runtime, Limits::default()).await
+}
 
-    pub async fn try_limit(&self, limit: Limit) -> Result<()> {
-        let mut limits = Limits::default();
-        match limit {
-            Limit::Memory => limits.memory_bytes = Some(SIZE),
-            Limit::Cpu => limits.cpu_cores = Some(CORES),
-            Limit::Pids => limits.pids = Some(1),
-            Limit::Disk => limits.disk_bytes = Some(SIZE),
-        }
-        let sandbox = self.bare_sandbox(limits).await?;
-        let held = run_into(limit, &sandbox).await;
-        sandbox.destroy().await;
-        held?.then_some(()).ok_or_else(|| {
-            Error::host(
-                "The kernel took the limit and did not enforce it",
-                "Run sandlot on a real Linux kernel, not under gVisor or WSL 1",
-            )
-        })
+pub async fn limit(runtime: &Runtime, limit: Limit) -> Result<()> {
+    let mut limits = Limits::default();
+    match limit {
+        Limit::Memory => limits.memory_bytes = Some(SIZE),
+        Limit::Cpu => limits.cpu_cores = Some(CORES),
+        Limit::Pids => limits.pids = Some(1),
+        Limit::Disk => limits.disk_bytes = Some(SIZE),
     }
+    let sandbox = bare_sandbox(runtime, limits).await?;
+    let held = run_into(limit, &sandbox).await;
+    sandbox.destroy().await;
+    held?.then_some(()).ok_or_else(|| {
+        Error::host(
+            "The kernel took the limit and did not enforce it",
+            "Run sandlot on a real Linux kernel, not under gVisor or WSL 1",
+        )
+    })
+}
 
-    async fn bare_sandbox(&self, limits: Limits) -> Result<Sandbox> {
-        let spec = SandboxSpec {
-            name: "trial".to_owned(),
-            limits,
-            container: ContainerSpec::default(),
-        };
-        let sandbox = self.create_sandbox(spec).await?;
-        let failure = match write(&sandbox, "/file", 1).await {
-            Ok(Exit::Code(0)) => return Ok(sandbox),
-            Ok(exit) => Error::Invalid(format!("a program that writes a file ended as {exit:?}")),
-            Err(error) => error,
-        };
-        sandbox.destroy().await;
-        Err(failure)
-    }
+async fn bare_sandbox(runtime: &Runtime, limits: Limits) -> Result<Sandbox> {
+    let spec = SandboxSpec {
+        name: "trial".to_owned(),
+        limits,
+        container: ContainerSpec::default(),
+        backend: runtime.options().backend,
+    };
+    let sandbox = runtime.create_sandbox(spec).await?;
+    let failure = match write(&sandbox, "/file", 1).await {
+        Ok(Exit::Code(0)) => return Ok(sandbox),
+        Ok(exit) => Error::Invalid(format!("a program that writes a file ended as {exit:?}")),
+        Err(error) => error,
+    };
+    sandbox.destroy().await;
+    Err(failure)
 }
 
 /// Whether the limit held.

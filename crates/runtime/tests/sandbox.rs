@@ -6,8 +6,8 @@ use std::os::unix::fs::symlink;
 use std::path::PathBuf;
 
 use sandlot_runtime::{
-    Container, ContainerSpec, Error, Exit, Limits, Mount, ProcessSpec, Runtime, RuntimeConfig,
-    Sandbox, SandboxSpec, SpawnError, TerminalSize,
+    Backend, Container, ContainerSpec, Error, Exit, Limits, Mount, ProcessSpec, Runtime,
+    RuntimeConfig, RuntimeOptions, Sandbox, SandboxSpec, SidecarNetwork, SpawnError, TerminalSize,
 };
 use tempfile::TempDir;
 
@@ -30,12 +30,14 @@ impl Fixture {
             name: format!("test{}", folder.path().file_name().unwrap().display()),
             scratch: folder.path().join("scratch"),
             cgroup_parent: None,
+            options: RuntimeOptions::default(),
         };
         let runtime = Runtime::start(config).await.unwrap();
         let spec = SandboxSpec {
             name: "test".to_owned(),
             limits,
             container: busybox(&folder),
+            backend: Backend::Container,
         };
         Self {
             sandbox: runtime.create_sandbox(spec).await.unwrap(),
@@ -80,7 +82,7 @@ async fn run(container: &Container, process: ProcessSpec) -> (Exit, String) {
 async fn processes_run_end_and_fail_to_start() {
     let fixture = Fixture::new(Limits::default()).await;
     let main = fixture.sandbox.main();
-    assert!(fixture.sandbox.take_sockets().is_ok());
+    assert!(main.take_sockets().is_ok());
 
     let ended = run(main, shell("cat /etc/note >/dev/stdout; exit 3")).await;
     assert_eq!(ended, (Exit::Code(3), "added\n".to_owned()));
@@ -117,10 +119,16 @@ async fn mounts_come_and_go_unless_they_are_in_use() {
         target: "/data/in".to_owned(),
         layers: Vec::<PathBuf>::new(),
         read_only: false,
+        guarded: false,
     };
-    main.attach(mount).await.unwrap();
+    main.mount(mount).await.unwrap();
     run(main, shell("echo written >/data/in/file")).await;
-    assert!(main.mount_upper("/data/in/").unwrap().join("file").exists());
+    assert!(
+        main.mount_changes("/data/in/")
+            .unwrap()
+            .join("file")
+            .exists()
+    );
 
     let archive = fixture.folder.path().join("out.tar");
     let sink = File::create(&archive).unwrap().into();
@@ -130,13 +138,57 @@ async fn mounts_come_and_go_unless_they_are_in_use() {
     let mut inside = shell("exec sleep 60");
     inside.workdir = "/data/in".to_owned();
     let user = main.spawn(inside).await.unwrap().handle;
-    assert!(matches!(main.detach("/data/in").await, Err(Error::Busy(_))));
+    assert!(matches!(
+        main.unmount("/data/in").await,
+        Err(Error::Busy(_))
+    ));
     user.signal_group(9).await;
     user.wait().await;
-    main.detach("/data/in").await.unwrap();
+    main.unmount("/data/in").await.unwrap();
     assert_eq!(run(main, shell("cat /data/in/file")).await.0, Exit::Code(1));
-    let again = main.detach("/data/in").await;
+    let again = main.unmount("/data/in").await;
     assert!(matches!(again, Err(Error::NotMounted(_))));
+    fixture.finish().await;
+}
+
+#[tokio::test]
+async fn no_write_lands_beneath_guarded_mounts_while_they_are_replaced() {
+    let fixture = Fixture::new(Limits::default()).await;
+    let main = fixture.sandbox.main();
+    let mount = |target: &str| Mount {
+        target: target.to_owned(),
+        layers: Vec::new(),
+        read_only: false,
+        guarded: true,
+    };
+    let writable = async || {
+        let script = "for at in /a /a/b /a/b/c; do (>$at/file) 2>&- && echo -n $at,; done";
+        run(main, shell(script)).await.1
+    };
+    for _ in 0..2 {
+        let steps = [
+            ("/a", "/a,"),
+            ("/a/b", "/a,/a/b,"),
+            ("/a/b/c", "/a,/a/b,/a/b/c,"),
+        ];
+        for (target, expected) in steps {
+            main.mount(mount(target)).await.unwrap();
+            assert_eq!(writable().await, expected);
+        }
+        main.unmount("/a/b/c").await.unwrap();
+        main.unmount("/a/b").await.unwrap();
+
+        let mut inside = shell("exec sleep 60");
+        inside.workdir = "/a".to_owned();
+        let user = main.spawn(inside).await.unwrap().handle;
+        assert!(matches!(main.unmount("/a").await, Err(Error::Busy(_))));
+        assert_eq!(writable().await, "/a,");
+        user.signal_group(9).await;
+        user.wait().await;
+
+        main.unmount("/a").await.unwrap();
+        assert_eq!(writable().await, "");
+    }
     fixture.finish().await;
 }
 
@@ -144,7 +196,11 @@ async fn mounts_come_and_go_unless_they_are_in_use() {
 async fn a_second_container_shares_the_network_and_no_files() {
     let fixture = Fixture::new(Limits::default()).await;
     let (main, spec) = (fixture.sandbox.main(), busybox(&fixture.folder));
-    let second = fixture.sandbox.add_container(spec).await.unwrap();
+    let second = fixture
+        .sandbox
+        .add_container(spec, SidecarNetwork::Shared)
+        .await
+        .unwrap();
 
     let network = || shell("busybox readlink /proc/self/ns/net");
     assert_eq!(run(main, network()).await, run(&second, network()).await);
@@ -179,10 +235,16 @@ async fn too_many_layers_and_too_small_a_disk_are_refused() {
         fs::create_dir(&layer).unwrap();
         container.layers.push(layer);
     }
-    let tallest = fixture.sandbox.add_container(container.clone()).await;
+    let tallest = fixture
+        .sandbox
+        .add_container(container.clone(), SidecarNetwork::Own)
+        .await;
     assert_eq!(run(&tallest.unwrap(), shell("")).await.0, Exit::Code(0));
     container.layers.push(fixture.folder.path().to_owned());
-    let too_tall = fixture.sandbox.add_container(container).await;
+    let too_tall = fixture
+        .sandbox
+        .add_container(container, SidecarNetwork::Own)
+        .await;
     assert!(matches!(too_tall, Err(Error::Invalid(_))));
 
     let spec = SandboxSpec {
@@ -192,6 +254,7 @@ async fn too_many_layers_and_too_small_a_disk_are_refused() {
             ..Limits::default()
         },
         container: busybox(&fixture.folder),
+        backend: Backend::Container,
     };
     let too_small = fixture.runtime.create_sandbox(spec).await;
     assert!(matches!(too_small, Err(Error::Invalid(_))));

@@ -11,7 +11,7 @@ mod socket;
 
 pub use lease::may_have_writers;
 pub use loop_device::LoopDevice;
-pub use mount::make_read_only;
+pub use mount::set_read_only;
 pub use namespace_holder::NamespaceHolder;
 pub use process::{
     Forked, close_inherited_descriptors, exit_now, fork, fork_init, fork_into_cgroup,

@@ -1,16 +1,25 @@
 use std::io;
+use std::os::fd::{AsFd, AsRawFd};
 use std::path::Path;
 
 use nix::NixPath;
 
 use crate::checked;
 
-/// Makes the mount at `path` read-only. Unlike a remount, this keeps its other flags, which a user
-/// namespace may not change.
-pub fn make_read_only(path: &Path) -> io::Result<()> {
+/// Changes the mount at `path`, or `start` itself if that is empty. Unlike a remount, this keeps
+/// its other flags, which a user namespace may not change.
+pub fn set_read_only(start: impl AsFd, path: &Path, read_only: bool) -> io::Result<()> {
     let attributes = libc::mount_attr {
-        attr_set: libc::MOUNT_ATTR_RDONLY,
-        attr_clr: 0,
+        attr_set: if read_only {
+            libc::MOUNT_ATTR_RDONLY
+        } else {
+            0
+        },
+        attr_clr: if read_only {
+            0
+        } else {
+            libc::MOUNT_ATTR_RDONLY
+        },
         propagation: 0,
         userns_fd: 0,
     };
@@ -19,9 +28,9 @@ pub fn make_read_only(path: &Path) -> io::Result<()> {
         checked(unsafe {
             libc::syscall(
                 libc::SYS_mount_setattr,
-                libc::AT_FDCWD,
+                start.as_fd().as_raw_fd(),
                 path.as_ptr(),
-                0u32,
+                libc::AT_EMPTY_PATH,
                 &raw const attributes,
                 size_of::<libc::mount_attr>(),
             )

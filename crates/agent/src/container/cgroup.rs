@@ -17,10 +17,10 @@ pub struct Placement {
     /// The v2 group, into which a process can be born.
     directory: Option<File>,
     /// Files that move a process which writes 0 to them.
-    entrances: Vec<File>,
+    join_files: Vec<File>,
 }
 
-pub enum Birth {
+pub enum ForkResult {
     Parent(Pid),
     Child { placed: bool },
 }
@@ -28,7 +28,7 @@ pub enum Birth {
 impl Placement {
     /// The kernel judges a move by who opened the file, so this runs while that is allowed.
     pub fn open(cgroup: &Cgroup) -> Result<Self> {
-        let entrance = |path: &Path| {
+        let join_file = |path: &Path| {
             let opened = File::options().write(true).open(path);
             opened.step(format_args!("opening {}", path.display()))
         };
@@ -36,8 +36,8 @@ impl Placement {
             // Unlike `cgroup.procs`, `tasks` takes no lock on all the machine's processes.
             Cgroup::V1(groups) => Ok(Self {
                 directory: None,
-                entrances: (groups.iter())
-                    .map(|(_, group)| entrance(&group.join("tasks")))
+                join_files: (groups.iter())
+                    .map(|(_, group)| join_file(&group.join("tasks")))
                     .collect::<Result<_>>()?,
             }),
             Cgroup::V2(group) => {
@@ -48,13 +48,13 @@ impl Placement {
                 }
                 Ok(Self {
                     directory: Some(File::open(group).step("opening the cgroup")?),
-                    entrances: vec![entrance(&group.join("cgroup.procs"))?],
+                    join_files: vec![join_file(&group.join("cgroup.procs"))?],
                 })
             }
         }
     }
 
-    pub fn fork(&self) -> Result<Birth> {
+    pub fn fork(&self) -> Result<ForkResult> {
         let born_inside = (self.directory.as_ref())
             .and_then(|directory| sandlot_sys::fork_into_cgroup(directory.as_fd()).ok());
         let placed = born_inside.is_some();
@@ -62,16 +62,16 @@ impl Placement {
         // clean up after a fork loop.
         let forked = born_inside.map_or_else(sandlot_sys::fork, Ok);
         Ok(match forked.step("starting a process")? {
-            Forked::Parent(pid) => Birth::Parent(pid),
-            Forked::Child => Birth::Child { placed },
+            Forked::Parent(pid) => ForkResult::Parent(pid),
+            Forked::Child => ForkResult::Child { placed },
         })
     }
 
     /// In the child: joins the group if it must, and makes that the root of what it sees.
     pub fn enter(self, placed: bool) -> Result<()> {
         if !placed {
-            for mut entrance in self.entrances {
-                entrance.write_all(b"0").step("joining the cgroup")?;
+            for mut join_file in self.join_files {
+                join_file.write_all(b"0").step("joining the cgroup")?;
             }
         }
         unshare(CloneFlags::CLONE_NEWCGROUP).step("creating a cgroup namespace")

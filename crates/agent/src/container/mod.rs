@@ -3,17 +3,19 @@
 //! All mounts are made from the outer user namespace, which therefore owns the container's mount
 //! namespace: no capability inside the sandbox's own user namespace can change them.
 
+pub mod attach;
 pub mod cgroup;
 pub mod confine;
+pub mod mount_table;
 pub mod mounts;
 mod namespaces;
 pub mod overlay;
 pub mod seccomp;
 mod system;
-mod top_layer;
+pub mod top_layer;
 
 use std::fs::File;
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::OwnedFd;
 use std::path::{Path, PathBuf};
 
 use nix::sched::{CloneFlags, unshare};
@@ -22,84 +24,95 @@ use nix::unistd::{chdir, sethostname, setsid};
 use rustix::process::{PidfdFlags, getpid, pidfd_open};
 
 use self::cgroup::Placement;
-use self::namespaces::Shared;
 use self::overlay::Stage;
 use self::top_layer::TopLayer;
-use crate::failure::{Result, Step};
-use crate::init::{self, Init};
-use crate::protocol::{Mount, Owners, Reply, Setup};
+use crate::failure::{HostFeature, Result, Step};
+use crate::init::Init;
+use crate::protocol::{Attached, Confinement, Isolation, Mount, Owners, Setup};
 use crate::{TOOL_DIRECTORY, channel};
 
 /// apt checks that it really has become `_apt`, which a pretended switch does not survive.
 const APT_SETTINGS: &str = "/etc/apt/apt.conf.d";
 const APT_AS_ROOT: &[u8] = b"APT::Sandbox::User \"root\";\n";
 
+/// A container that is set up, and what the daemon is told of it.
+struct Started {
+    init: Init,
+    mounts: Vec<Attached>,
+    /// Init's pidfd, and then the sockets of a new network namespace.
+    handles: Vec<OwnedFd>,
+}
+
 pub fn run(daemon: OwnedFd, setup: Setup, namespaces: Vec<OwnedFd>) {
-    match set_up(setup, namespaces) {
-        Ok((init, handles)) => {
-            let borrowed: Vec<_> = handles.iter().map(OwnedFd::as_fd).collect();
-            if channel::send(&daemon, &Reply::Ok(()), &borrowed).is_ok() {
-                drop(handles);
-                init.run(daemon);
+    let started = match setup.isolation {
+        Isolation::Namespaces => set_up(&setup, namespaces),
+    };
+    drop(setup);
+    match started {
+        Ok(started) => {
+            if channel::reply_with(&daemon, Ok((started.mounts, started.handles))) {
+                started.init.run(daemon);
             }
         }
-        Err(failure) => drop(channel::send(&daemon, &Reply::<()>::Err(failure), &[])),
+        Err(failure) => _ = channel::reply::<()>(&daemon, Err(failure)),
     }
 }
 
-/// Returns init, and what the daemon is owed: its pidfd and the sockets.
-fn set_up(mut setup: Setup, namespaces: Vec<OwnedFd>) -> Result<(Init, Vec<OwnedFd>)> {
+fn set_up(setup: &Setup, namespaces: Vec<OwnedFd>) -> Result<Started> {
+    let Confinement { owners } = setup.confinement;
     setsid().step("leaving the daemon's session")?;
-    unshare(CloneFlags::CLONE_NEWUTS | CloneFlags::CLONE_NEWIPC).step("creating namespaces")?;
-    sethostname(&setup.hostname).step("setting the host name")?;
+    unshare(CloneFlags::CLONE_NEWUTS | CloneFlags::CLONE_NEWIPC).creating("namespaces")?;
+    // Docker's default seccomp filter may let a namespace be made, and then refuse its use.
+    let named = sethostname(&setup.hostname);
+    named.step_needing(Some(HostFeature::Namespaces), "setting the host name")?;
     let placement = Placement::open(&setup.cgroup)?;
 
-    // A mount inside another must follow it.
-    let depth = |mount: &Mount| mount.target.components().count();
-    setup.mounts.sort_by_key(depth);
     let mut stage = Stage::enter(&setup.stage)?;
-    let (root, detached) = mount_overlays(&mut stage, &setup)?;
+    let (root, detached) = mount_overlays(&mut stage, setup)?;
     // Some two hundred calls name paths in the root, and each would walk the whole way to it.
     chdir(&root).step("entering the new root")?;
     system::mount_proc()?;
 
-    let shared = match channel::exactly(namespaces) {
-        Ok([user, network]) => Shared { user, network },
-        Err(_) => Shared::create(Path::new("proc"), setup.owners)?,
-    };
-    shared.join_network()?;
+    let (user, sockets) = namespaces::enter_network(namespaces, Path::new("proc"), owners)?;
     let mut handles = vec![pidfd_open(getpid(), PidfdFlags::empty()).step("opening a pidfd")?];
-    for &kind in &setup.sockets {
-        handles.push(init::open_socket(kind)?);
-    }
+    handles.extend(sockets);
 
     // Opened before /proc/sys turns read-only.
     let user_limits = File::open("proc/sys/user").step("opening /proc/sys/user")?;
-    system::mount_rest(&mut stage, &setup)?;
+    system::mount_rest(&mut stage, setup)?;
     mounts::pivot()?;
     let init = Init::new(placement)?;
-    for (mount, detached) in setup.mounts.iter().zip(&detached) {
-        mounts::place(detached, &mount.target)?;
-    }
+    let mounts = detached.iter().zip(&setup.mounts);
+    let mounts = mounts.map(|(tree, mount)| attach::attach(tree, mount));
+    let mounts = mounts.collect::<Result<_>>()?;
 
-    confine::join_user_namespace(shared.user)?;
+    confine::join_user_namespace(user)?;
     confine::forbid_user_namespaces(user_limits)?;
     confine::drop_capabilities()?;
-    seccomp::confine_container(setup.owners)?;
+    seccomp::confine_container(owners)?;
     prctl::set_dumpable(false).step("hiding init from its container")?;
-    Ok((init, handles))
+    Ok(Started {
+        init,
+        mounts,
+        handles,
+    })
 }
 
 /// Mounts the root, and builds the other overlays, which are placed once the root is `/`.
 fn mount_overlays(stage: &mut Stage, setup: &Setup) -> Result<(PathBuf, Vec<OwnedFd>)> {
-    let top = TopLayer::new(stage.new_directory()?, &setup.root.layers);
+    let top = TopLayer::create(&setup.root)?;
     for directory in ["proc", "sys", "dev", TOOL_DIRECTORY] {
         top.force_directory(directory)?;
     }
     for (path, contents) in &setup.files {
         top.add_file(Path::new(path), contents)?;
     }
-    if setup.owners == Owners::Pretended && top.is_directory_below(Path::new(APT_SETTINGS)) {
+    for (path, target) in &setup.links {
+        top.add_link(Path::new(path), target)?;
+    }
+    if setup.confinement.owners == Owners::Pretended
+        && top.is_directory_below(Path::new(APT_SETTINGS))
+    {
         top.add_file(&Path::new(APT_SETTINGS).join("00sandlot"), APT_AS_ROOT)?;
     }
 
@@ -111,8 +124,7 @@ fn mount_overlays(stage: &mut Stage, setup: &Setup) -> Result<(PathBuf, Vec<Owne
             .find_map(|(outer, top)| Some((top, mount.target.strip_prefix(&outer.target).ok()?)));
         let (holder, path) = enclosing.unwrap_or((&top, &mount.target));
         holder.add_directory(path)?;
-        let own_top = TopLayer::new(stage.new_directory()?, &mount.overlay.layers);
-        tops.push((mount, own_top));
+        tops.push((mount, TopLayer::create(&mount.overlay)?));
     }
 
     let root = stage.overlay(&setup.root, &[top.path(), &setup.tool_layer])?;

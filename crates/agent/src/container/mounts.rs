@@ -6,21 +6,31 @@ use std::os::unix::fs::DirBuilderExt;
 use std::path::Path;
 
 use nix::mount::{MntFlags, MsFlags, mount, umount2};
+use nix::sched::{CloneFlags, setns};
 use nix::unistd::{chdir, pivot_root};
 use rustix::fs::CWD;
-use rustix::mount::{MoveMountFlags, move_mount};
+use rustix::mount::{MoveMountFlags, OpenTreeFlags, move_mount, open_tree};
 
-use crate::failure::{Result, Step};
+use crate::failure::{HostFeature, Result, Step};
 
 const NONE: Option<&str> = None;
+
+pub fn join(namespace: OwnedFd) -> Result<()> {
+    setns(namespace, CloneFlags::CLONE_NEWNS).step("joining a mount namespace")
+}
 
 pub fn set_propagation(kind: MsFlags) -> Result<()> {
     mount(NONE, "/", NONE, kind | MsFlags::MS_REC, NONE).step("keeping mounts from the host")
 }
 
 pub fn filesystem(kind: &str, target: &Path, flags: MsFlags, options: &str) -> Result<()> {
+    let feature = match kind {
+        "overlay" => Some(HostFeature::Overlay),
+        "proc" | "sysfs" => Some(HostFeature::SystemMounts),
+        _ => None,
+    };
     mount(Some(kind), target, Some(kind), flags, Some(options))
-        .step(format_args!("mounting {kind}"))
+        .step_needing(feature, format_args!("mounting {kind}"))
 }
 
 pub fn bind(source: &Path, target: &Path) -> Result<()> {
@@ -34,7 +44,14 @@ pub fn bind_read_only(source: &Path, target: &Path) -> Result<()> {
 }
 
 pub fn make_read_only(target: &Path) -> Result<()> {
-    sandlot_sys::make_read_only(target).step(format_args!("making {} read-only", target.display()))
+    sandlot_sys::set_read_only(CWD, target, true)
+        .step(format_args!("making {} read-only", target.display()))
+}
+
+/// A copy of the mount at `path` that is attached nowhere.
+pub fn clone(path: &Path) -> Result<OwnedFd> {
+    let flags = OpenTreeFlags::OPEN_TREE_CLONE | OpenTreeFlags::OPEN_TREE_CLOEXEC;
+    open_tree(CWD, path, flags).step(format_args!("cloning the mount {}", path.display()))
 }
 
 /// Makes a folder and any missing parents.

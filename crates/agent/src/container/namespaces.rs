@@ -1,4 +1,4 @@
-//! The user and network namespace that a sandbox's containers share.
+//! A container's user and network namespace.
 
 use std::fs::{self, File};
 use std::os::fd::OwnedFd;
@@ -7,36 +7,42 @@ use std::path::Path;
 use nix::sched::{CloneFlags, setns};
 use sandlot_sys::NamespaceHolder;
 
-use crate::ID_COUNT;
 use crate::failure::{Result, Step};
-use crate::protocol::Owners;
+use crate::protocol::{NETWORK_SOCKETS, Owners};
+use crate::{ID_COUNT, init};
 
-pub struct Shared {
-    pub user: OwnedFd,
-    pub network: OwnedFd,
+/// Makes both namespaces unless they are `given`, and moves into the one for the network. Returns the
+/// user namespace, and the sockets of a new network. `proc` is the procfs of our PID namespace.
+pub fn enter_network(
+    given: Vec<OwnedFd>,
+    proc: &Path,
+    owners: Owners,
+) -> Result<(OwnedFd, Vec<OwnedFd>)> {
+    if let Ok([user, network]) = <[OwnedFd; 2]>::try_from(given) {
+        return join(network).map(|()| (user, Vec::new()));
+    }
+    let (user, network) = create(proc, owners)?;
+    join(network)?;
+    let sockets = NETWORK_SOCKETS.into_iter().map(init::open_socket);
+    Ok((user, sockets.collect::<Result<_>>()?))
 }
 
-impl Shared {
-    /// Only a process outside a user namespace can map a range of ids into it, so a child holds the
-    /// new namespaces for a moment. `proc` is the procfs of our PID namespace.
-    pub fn create(proc: &Path, owners: Owners) -> Result<Self> {
-        let holder = NamespaceHolder::start().step("creating the sandbox's namespaces")?;
-        let files = proc.join(holder.pid().to_string());
-        let map = match owners {
-            Owners::Real => format!("0 0 {ID_COUNT}"),
-            Owners::Pretended => "0 0 1".to_owned(),
-        };
-        for name in ["uid_map", "gid_map"] {
-            fs::write(files.join(name), &map).step(format_args!("writing {name}"))?;
-        }
-        let open = |name| File::open(files.join(name)).step(format_args!("opening {name}"));
-        Ok(Self {
-            user: open("ns/user")?.into(),
-            network: open("ns/net")?.into(),
-        })
-    }
+fn join(network: OwnedFd) -> Result<()> {
+    setns(network, CloneFlags::CLONE_NEWNET).step("joining the network namespace")
+}
 
-    pub fn join_network(&self) -> Result<()> {
-        setns(&self.network, CloneFlags::CLONE_NEWNET).step("joining the network namespace")
+/// Only a process outside a user namespace can map a range of ids into it, so a child holds the
+/// new user and network namespace for a moment.
+fn create(proc: &Path, owners: Owners) -> Result<(OwnedFd, OwnedFd)> {
+    let holder = NamespaceHolder::start().creating("the sandbox's namespaces")?;
+    let files = proc.join(holder.pid().to_string());
+    let map = match owners {
+        Owners::Real => format!("0 0 {ID_COUNT}"),
+        Owners::Pretended => "0 0 1".to_owned(),
+    };
+    for name in ["uid_map", "gid_map"] {
+        fs::write(files.join(name), &map).step(format_args!("writing {name}"))?;
     }
+    let open = |name| File::open(files.join(name)).step(format_args!("opening {name}"));
+    Ok((open("ns/user")?.into(), open("ns/net")?.into()))
 }

@@ -7,16 +7,15 @@ use std::path::{Path, PathBuf};
 use nix::mount::MsFlags;
 use nix::sched::{CloneFlags, unshare};
 use nix::unistd::chdir;
-use rustix::fs::{CWD, Mode, OFlags, open};
-use rustix::mount::{OpenTreeFlags, open_tree};
+use rustix::fs::{Mode, OFlags, open};
 
 use super::mounts;
 use crate::failure::{Result, Step};
 use crate::protocol::{Mount, Overlay};
 
-/// `volatile` spares a sync of the whole disk at unmount. `xino` gives all files one device number,
-/// though the layers lie on several filesystems.
-const OPTIONS: &str = "userxattr,volatile,index=off,xino=on";
+/// `volatile` spares a sync of the whole disk at unmount. Where layers lie on several filesystems,
+/// `xino` would set the top bits of inode numbers, which JavaScript's numbers cannot hold.
+const OPTIONS: &str = "userxattr,volatile,index=off,xino=off";
 
 pub struct Stage {
     path: PathBuf,
@@ -26,7 +25,7 @@ pub struct Stage {
 impl Stage {
     /// Moves to a private mount namespace, with an empty tmpfs at `path`.
     pub fn enter(path: &Path) -> Result<Self> {
-        unshare(CloneFlags::CLONE_NEWNS).step("creating a mount namespace")?;
+        unshare(CloneFlags::CLONE_NEWNS).creating("a mount namespace")?;
         mounts::set_propagation(MsFlags::MS_PRIVATE)?;
         mounts::filesystem("tmpfs", path, MsFlags::empty(), "mode=755")?;
         Ok(Self {
@@ -48,9 +47,10 @@ impl Stage {
 
     /// Mounts `overlay`, with the layers `above` (top first) over its own. Returns where.
     pub fn overlay(&mut self, overlay: &Overlay, above: &[&Path]) -> Result<PathBuf> {
-        mounts::make_directory(&overlay.upper)?;
-        mounts::make_directory(&overlay.work)?;
-        let (upper, work) = (open_layer(&overlay.upper)?, open_layer(&overlay.work)?);
+        let (upper, work) = (overlay.upper(), overlay.folder.join("work"));
+        mounts::make_directory(&upper)?;
+        mounts::make_directory(&work)?;
+        let (upper, work) = (open_layer(&upper)?, open_layer(&work)?);
 
         // The kernel refuses a layer that comes twice, and the higher copy hides all of the lower.
         let mut seen = HashSet::new();
@@ -80,8 +80,7 @@ impl Stage {
         if mount.read_only {
             mounts::make_read_only(&path)?;
         }
-        let flags = OpenTreeFlags::OPEN_TREE_CLONE | OpenTreeFlags::OPEN_TREE_CLOEXEC;
-        open_tree(CWD, &path, flags).step("detaching an overlay")
+        mounts::clone(&path)
     }
 }
 

@@ -54,7 +54,7 @@ pub fn mount_proc() -> Result<()> {
 
 /// Needs the network namespace joined, since sysfs shows the interfaces of whoever mounts it.
 pub fn mount_rest(stage: &mut Stage, setup: &Setup) -> Result<()> {
-    mount_dev(Path::new("dev"), setup.owners)?;
+    mount_dev(Path::new("dev"), setup.confinement.owners)?;
     filesystem("sysfs", Path::new("sys"), INERT | MsFlags::MS_RDONLY, "")?;
     mount_cgroup(Path::new("sys/fs/cgroup"), &setup.cgroup)?;
     if let Some(limit) = setup.memory_limit {

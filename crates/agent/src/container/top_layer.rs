@@ -15,6 +15,7 @@ use nix::errno::Errno;
 use super::mounts::make_directory;
 use crate::ID_COUNT;
 use crate::failure::{Result, Step};
+use crate::protocol::Overlay;
 
 const MAX_LINKS: usize = 40;
 
@@ -39,8 +40,16 @@ enum Entry<'a> {
 }
 
 impl<'a> TopLayer<'a> {
+    /// It lies beside the upper directory, since an overlay gives its files one device number only
+    /// if all layers are on one filesystem.
+    pub fn create(overlay: &'a Overlay) -> Result<Self> {
+        let path = overlay.folder.join("top");
+        make_directory(&path)?;
+        Ok(Self::new(path, &overlay.layers))
+    }
+
     /// `below` is bottom first.
-    pub fn new(path: PathBuf, below: &'a [PathBuf]) -> Self {
+    fn new(path: PathBuf, below: &'a [PathBuf]) -> Self {
         let below = below.iter().rev().map(PathBuf::as_path).collect();
         Self { path, below }
     }
@@ -68,6 +77,14 @@ impl<'a> TopLayer<'a> {
             file.write_all(contents)
         };
         write().step(format_args!("adding {}", path.display()))
+    }
+
+    pub fn add_link(&self, path: &Path, target: &str) -> Result<()> {
+        let link = || {
+            let (parent, name) = path.parent().zip(path.file_name()).ok_or(Errno::EISDIR)?;
+            std::os::unix::fs::symlink(target, self.mirror(parent)?.join(name))
+        };
+        link().step(format_args!("adding {}", path.display()))
     }
 
     pub fn is_directory_below(&self, path: &Path) -> bool {

@@ -5,15 +5,13 @@ use std::sync::Arc;
 
 use sandlot_image::{Image, Layers};
 use sandlot_net::ContainerSettings;
-use sandlot_runtime::{ProcessSpec, SpawnError};
+use sandlot_runtime::{DEFAULT_PATH, ProcessSpec, SpawnError};
 
 use super::{ContainerSpec, Terminal};
 use crate::mask::Mask;
 use crate::secrets::Values;
 use crate::volumes::Mounted;
 use crate::{Core, Result};
-
-const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 
 /// A container's spec with its ids looked up. It keeps what it names from being pruned.
 pub(super) struct Blueprint {
@@ -97,6 +95,7 @@ impl Blueprint {
                 .collect(),
             hostname: "modal".into(),
             files: std::mem::take(&mut self.files),
+            links: Vec::new(),
             mounts: self.volumes.mounts(),
         }
     }

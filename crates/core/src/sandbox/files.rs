@@ -50,7 +50,7 @@ impl Sandbox {
     }
 
     async fn snapshot(&self, container: &Container, ttl: Option<Duration>) -> Result<String> {
-        let (blueprint, upper) = (&container.blueprint, container.runtime.upper());
+        let (blueprint, upper) = (&container.blueprint, container.runtime.changes());
         Ok(self
             .core
             .images
@@ -99,7 +99,7 @@ impl Sandbox {
             }
             let mut mounted = container.mounted.lock().await;
             if mounted.contains_key(&target) {
-                container.runtime.detach(&target).await?;
+                container.runtime.unmount(&target).await?;
                 mounted.remove(&target);
             }
             let layers = image
@@ -108,10 +108,11 @@ impl Sandbox {
                 .unwrap_or_default();
             container
                 .runtime
-                .attach(Mount {
+                .mount(Mount {
                     target: target.clone(),
                     layers,
                     read_only: false,
+                    guarded: false,
                 })
                 .await?;
             mounted.insert(target, image);
@@ -129,7 +130,7 @@ impl Sandbox {
                     "No image is mounted at {target:.200}."
                 )));
             }
-            container.runtime.detach(&target).await?;
+            container.runtime.unmount(&target).await?;
             mounted.remove(&target);
             Ok(())
         })

@@ -112,13 +112,17 @@ impl Sandbox {
             .core
             .runtime
             .create_sandbox(sandlot_runtime::SandboxSpec {
+                backend: self.core.config.runtime.backend,
                 name,
                 limits,
                 container,
             })
             .await?;
         let connected = async {
-            let (sockets, source) = (runtime.take_sockets()?, Arc::new(runtime.main().clone()));
+            let (sockets, source) = (
+                runtime.main().take_sockets()?,
+                Arc::new(runtime.main().clone()),
+            );
             let attachment = Attachment {
                 egress,
                 ..Attachment::default()

@@ -89,7 +89,10 @@ impl Sandbox {
         let sidecar = reserve(&mut self.data.lock().sidecars, name)?;
         let runtime = live
             .runtime
-            .add_container(blueprint.runtime_spec())
+            .add_container(
+                blueprint.runtime_spec(),
+                sandlot_runtime::SidecarNetwork::Shared,
+            )
             .await
             .inspect_err(|error| {
                 sidecar

@@ -177,7 +177,7 @@ impl Volumes {
         stdout: Option<OwnedFd>,
     ) -> Result<A> {
         let request = Request::Volume { tree, job };
-        let answer = self.0.runtime.tree(&request, None, stdout).await;
+        let answer = self.0.runtime.tree_jobs().run(&request, None, stdout).await;
         answer.map_err(|error| match error {
             sandlot_runtime::Error::Tree(failure) => failure.into(),
             other => other.into(),

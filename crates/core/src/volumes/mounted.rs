@@ -271,6 +271,7 @@ impl Place {
             target: self.spec.path.clone(),
             layers: self.view.layers.clone(),
             read_only: self.spec.read_only,
+            guarded: true,
         }
     }
 
@@ -279,7 +280,7 @@ impl Place {
         if asked == Activity::Background && !self.spec.background_commits {
             return Ok(());
         }
-        let directory = container.mount_upper(&self.spec.path);
+        let directory = container.mount_changes(&self.spec.path);
         let Some(directory) = directory.filter(|_| self.state != State::Spent) else {
             return Ok(());
         };
@@ -342,7 +343,7 @@ impl Place {
         if self.state != State::Attached {
             return Ok(());
         }
-        match container.detach(&self.spec.path).await {
+        match container.unmount(&self.spec.path).await {
             // The Python SDK looks for these first words.
             Err(busy @ sandlot_runtime::Error::Busy(_)) => Err(Error::Conflict(format!(
                 "there are open files preventing the operation: {busy}"
@@ -360,7 +361,7 @@ impl Place {
         self.commit(container, Activity::Unmounted).await?;
         self.state = State::Spent;
         (self.view, self.scratch) = (self.volumes.view(&self.spec).await?, None);
-        container.attach(self.mount()).await?;
+        container.mount(self.mount()).await?;
         self.state = State::Attached;
         Ok(())
     }

@@ -34,7 +34,7 @@ impl Volumes {
         // No name of a layer is used twice, so these can go outside the lock.
         let unused = folder.turn().await?.sweep(deleted).await?;
         for layer in &unused {
-            self.0.runtime.remove_tree(layer).await?;
+            self.0.runtime.tree_jobs().remove(layer).await?;
         }
         if deleted && !unused.is_empty() {
             folder.turn().await?.sweep(deleted).await?;

@@ -168,7 +168,8 @@ impl Stage<'_> {
         for path in images
             .0
             .runtime
-            .tree::<Vec<String>>(&glob, None, None)
+            .tree_jobs()
+            .run::<Vec<String>>(&glob, None, None)
             .await?
         {
             let start = self.read_start(&context, &path, SNIFF_BYTES).await?;

@@ -79,6 +79,7 @@ impl Stage<'_> {
 
         crate::progress::tell_stderr(&format!("building: {}", shorten(&step.text)));
         let sandbox = shared.runtime.create_sandbox(SandboxSpec {
+            backend: sandlot_runtime::Backend::Container,
             name: format!("build-{}", random_key()),
             limits: Limits::default(),
             container,
@@ -94,7 +95,10 @@ impl Stage<'_> {
 
     async fn run_in(&mut self, sandbox: &Sandbox, egress: Egress, spec: ProcessSpec) -> Result<()> {
         let (images, log) = (self.builder.images, self.builder.log);
-        let (sockets, source) = (sandbox.take_sockets()?, Arc::new(sandbox.main().clone()));
+        let (sockets, source) = (
+            sandbox.main().take_sockets()?,
+            Arc::new(sandbox.main().clone()),
+        );
         let attachment = Attachment {
             egress,
             ..Attachment::default()
@@ -125,7 +129,7 @@ impl Stage<'_> {
         )?;
         let cause = match exit {
             Exit::Code(0) => {
-                let upper = sandbox.main().upper();
+                let upper = sandbox.main().changes();
                 let adopt = |target| Request::Adopt { upper, target };
                 return images.push_job(&mut self.image.held, adopt).await;
             }
@@ -240,6 +244,7 @@ impl Stage<'_> {
             target,
             layers: layers.paths.clone(),
             read_only: false,
+            guarded: false,
         });
         Ok(layers)
     }

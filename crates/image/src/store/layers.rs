@@ -294,7 +294,8 @@ impl Images {
         let usage = self
             .0
             .runtime
-            .tree(&job(draft.target.clone()), None, None)
+            .tree_jobs()
+            .run(&job(draft.target.clone()), None, None)
             .await?;
         self.push_draft(stack, draft, usage).await
     }
@@ -338,7 +339,7 @@ impl Images {
         let runtime = self.0.runtime.clone();
         let removal = async move {
             if tokio::fs::try_exists(&folder).await.unwrap_or(false)
-                && let Err(error) = runtime.remove_tree(&folder).await
+                && let Err(error) = runtime.tree_jobs().remove(&folder).await
             {
                 tracing::debug!("cannot remove {}: {error}", folder.display());
             }

@@ -93,7 +93,7 @@ impl Images {
         let folder = trash.clone();
         let result = self.blocking(move |store| work(store, &folder)).await;
         if tokio::fs::try_exists(&trash).await.unwrap_or(true) {
-            self.0.runtime.remove_tree(&trash).await?;
+            self.0.runtime.tree_jobs().remove(&trash).await?;
         }
         result
     }

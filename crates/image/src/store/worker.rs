@@ -53,7 +53,11 @@ impl Images {
             produce(store, &mut writer)?;
             writer.flush().cannot("send the archive")
         });
-        let job = self.0.runtime.tree(request, Some(reader.into()), None);
+        let job = self
+            .0
+            .runtime
+            .tree_jobs()
+            .run(request, Some(reader.into()), None);
         match tokio::join!(job, produced) {
             (Err(error), Err(cause)) if is_broken_pipe(&cause) => Err(error.into()),
             (_, Err(cause)) => Err(cause),
@@ -68,7 +72,11 @@ impl Images {
         consume: impl FnOnce(&Store, PipeReader) -> Result<T> + Send + 'static,
     ) -> Result<(A, T)> {
         let (reader, writer) = pipe()?;
-        let job = self.0.runtime.tree(request, None, Some(writer.into()));
+        let job = self
+            .0
+            .runtime
+            .tree_jobs()
+            .run(request, None, Some(writer.into()));
         let (answer, consumed) = tokio::join!(job, self.blocking(|store| consume(store, reader)));
         let consumed = consumed?;
         Ok((answer?, consumed))

@@ -19,6 +19,7 @@ use serde::{Deserialize, Serialize};
 
 pub use group::{Group, Usage};
 pub use memory_kill::MemoryKill;
+pub use unified::move_to;
 
 use crate::error::{Error, Result, Step};
 use crate::{Limit, Limits, remedy};
@@ -110,11 +111,11 @@ impl Hierarchy {
     }
 
     /// On v2 a process can only be born into a group from one nearby, so the launcher moves in.
-    pub fn admit_launcher(&mut self, pid: u32) {
+    pub fn admit_launcher(&mut self, move_to: impl FnOnce(PathBuf) -> Result<()>) {
         let (true, Ok(own)) = (self.unified, &self.groups[CPU_TIME]) else {
             return;
         };
-        if let Err(error) = unified::move_to(&own.join("agents"), pid) {
+        if let Err(error) = move_to(own.join("agents")) {
             self.release();
             let unusable = Unusable {
                 problem: error.to_string(),

@@ -25,9 +25,9 @@ where
     AsyncFd::with_interest(descriptor, interest)
 }
 
-pub struct Link(AsyncFd<OwnedFd>);
+pub struct Channel(AsyncFd<OwnedFd>);
 
-impl Link {
+impl Channel {
     /// Our end, and the agent's.
     pub fn pair() -> Result<(Self, OwnedFd)> {
         let (ours, theirs) = channel::pair().step("opening a channel to an agent")?;
@@ -50,7 +50,7 @@ impl Link {
             sent => sent,
         };
         match sent {
-            Err(error) if hung_up(&error) => Err(Error::Gone),
+            Err(error) if channel::has_hung_up(&error) => Err(Error::Gone),
             sent => sent.step("writing to an agent"),
         }
     }
@@ -59,7 +59,7 @@ impl Link {
     pub async fn receive<T: DeserializeOwned>(&self) -> Result<Received<T>> {
         let receive = |socket: &OwnedFd| channel::receive(socket);
         match self.0.async_io(Interest::READABLE, receive).await {
-            Err(error) if hung_up(&error) => Ok(None),
+            Err(error) if channel::has_hung_up(&error) => Ok(None),
             received => received.step("reading from an agent"),
         }
     }
@@ -73,9 +73,4 @@ impl Link {
     pub fn hang_up(&self) {
         let _ = rustix::net::shutdown(&self.0, rustix::net::Shutdown::Write);
     }
-}
-
-fn hung_up(error: &io::Error) -> bool {
-    use io::ErrorKind::{BrokenPipe, ConnectionReset};
-    matches!(error.kind(), BrokenPipe | ConnectionReset)
 }

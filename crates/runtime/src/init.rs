@@ -1,0 +1,92 @@
+//! The daemon's side of a container's PID 1.
+
+use std::collections::HashMap;
+use std::os::fd::{AsFd, OwnedFd};
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+use rustix::process::{Signal, pidfd_send_signal};
+use sandlot_agent::channel::exactly;
+use sandlot_agent::protocol::{Exit, Exited, Namespace, Request};
+use tokio::io::Interest;
+use tokio::io::unix::AsyncFd;
+use tokio::sync::watch;
+use tokio_util::sync::CancellationToken;
+
+use crate::channel::Channel;
+use crate::error::{Error, Result, Step};
+
+pub struct Init {
+    pub channel: Channel,
+    pidfd: AsyncFd<OwnedFd>,
+    /// `None` once the container has gone.
+    waiters: Mutex<Option<Waiters>>,
+    pub gone: CancellationToken,
+}
+
+/// Who waits for each process's exit.
+#[derive(Default)]
+struct Waiters {
+    last_id: u64,
+    by_id: HashMap<u64, watch::Sender<Option<Exit>>>,
+}
+
+impl Init {
+    pub fn watch(channel: Channel, pidfd: OwnedFd) -> Result<Arc<Self>> {
+        let init = Arc::new(Self {
+            channel,
+            pidfd: crate::watch(pidfd, Interest::READABLE).step("watching init")?,
+            waiters: Mutex::new(Some(Waiters::default())),
+            gone: CancellationToken::new(),
+        });
+        tokio::spawn(init.clone().listen());
+        Ok(init)
+    }
+
+    /// Passes exits on, until init ends or says something that it should not.
+    async fn listen(self: Arc<Self>) {
+        while let Ok(Some((Exited { id, exit }, _))) = self.channel.receive().await {
+            if let Some(waiter) = self.take_waiter(id) {
+                waiter.send_replace(Some(exit));
+            }
+        }
+        self.start_kill();
+        // The kernel lets a PID 1 end only after every other process of its namespace.
+        let _ = self.pidfd.readable().await;
+        self.waiters.lock().take();
+        self.gone.cancel();
+    }
+
+    /// An id for a new process, and where its exit will show.
+    pub fn add_waiter(&self) -> Result<(u64, watch::Receiver<Option<Exit>>)> {
+        let (sender, receiver) = watch::channel(None);
+        let mut waiters = self.waiters.lock();
+        let waiters = waiters.as_mut().ok_or(Error::Gone)?;
+        waiters.last_id += 1;
+        waiters.by_id.insert(waiters.last_id, sender);
+        Ok((waiters.last_id, receiver))
+    }
+
+    pub fn take_waiter(&self, id: u64) -> Option<watch::Sender<Option<Exit>>> {
+        self.waiters.lock().as_mut()?.by_id.remove(&id)
+    }
+
+    pub fn start_kill(&self) {
+        if pidfd_send_signal(&self.pidfd, Signal::KILL).is_err() {
+            self.channel.hang_up();
+        }
+    }
+
+    pub async fn namespace(&self, kind: Namespace) -> Result<OwnedFd> {
+        self.open(Request::OpenNamespace(kind)).await
+    }
+
+    pub async fn open(&self, request: Request) -> Result<OwnedFd> {
+        let (answer, theirs) = Channel::pair()?;
+        self.channel.send(&request, &[theirs.as_fd()]).await?;
+        drop(theirs);
+        let ((), carried) = answer.reply().await?;
+        let [opened] = exactly(carried).step("reading init's answer")?;
+        Ok(opened)
+    }
+}

@@ -8,7 +8,7 @@ use anyhow::bail;
 use bytesize::ByteSize;
 use nix::sys::signal::Signal::{SIGHUP, SIGINT, SIGTERM};
 use sandlot_core::Core;
-use sandlot_core::account::words::count;
+use sandlot_core::report::words::count;
 use sandlot_image::{Image, Listed, Origin, Prune, Pruned};
 
 use crate::options::StoreOptions;
@@ -89,7 +89,7 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
 impl Action {
     /// Returns what to print.
     async fn perform(self, core: &Core) -> anyhow::Result<String> {
-        let images = &core.images;
+        let images = core.images();
         Ok(match self {
             Self::Import { tag, file } => id_line(&images.import(&tag, &or_stdin(file)).await?),
             Self::Pull { tags } => {

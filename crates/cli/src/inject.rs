@@ -5,9 +5,9 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::Context;
-use sandlot_core::account::words;
 use sandlot_core::faults;
-use sandlot_core::sandbox::Reason;
+use sandlot_core::model::Reason;
+use sandlot_core::report::words;
 use sandlot_proto::control::*;
 
 use crate::control::Control;

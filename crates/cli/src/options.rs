@@ -121,6 +121,10 @@ pub struct DaemonOptions {
     #[arg(long, env = "SANDLOT_ENFORCE_REQUESTS", value_parser = BoolishValueParser::new())]
     #[arg(help_heading = "Limits")]
     enforce_requests: bool,
+    /// Where the host cannot enforce a limit, run without it and warn, instead of refusing
+    #[arg(long, env = "SANDLOT_IGNORE_LIMITS", value_parser = BoolishValueParser::new())]
+    #[arg(help_heading = "Limits")]
+    ignore_limits: bool,
     /// The most that each sandbox may write to its own filesystem, such as 64MiB
     #[arg(long, env = "SANDLOT_DISK_LIMIT", value_name = "SIZE", value_parser = size)]
     #[arg(help_heading = "Limits")]
@@ -169,6 +173,7 @@ impl DaemonOptions {
             allow_net: self.allow_net.clone(),
             share_mirrors: self.share_mirrors,
             enforce_requests: self.enforce_requests,
+            ignore_limits: self.ignore_limits,
             disk_limit: self.disk_limit,
             output_limit: self.output_limit,
             pids_limit: self.pids_limit.map(NonZeroU64::get),

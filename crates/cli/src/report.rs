@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use anyhow::Context;
 use clap::builder::BoolishValueParser;
 use sandlot_core::Core;
-use sandlot_core::account::{Account, Finding, FindingKind, findings, words};
+use sandlot_core::report::{Finding, FindingKind, SandboxReport, findings, words};
 use serde::Serialize;
 
 const FORMAT_VERSION: u32 = 1;
@@ -27,7 +27,7 @@ pub struct Options {
 struct Report<'a> {
     version: u32,
     exit_code: u8,
-    sandboxes: Vec<Account<'a>>,
+    sandboxes: Vec<SandboxReport<'a>>,
     findings: &'a [Finding<'a>],
 }
 
@@ -43,7 +43,7 @@ impl Options {
     /// Ends the sandboxes and reports on them. It gives the code to exit with.
     pub async fn conclude(&self, core: &Core, exit_code: u8) -> anyhow::Result<u8> {
         core.end_sandboxes().await;
-        let mut records = core.own_records().await?;
+        let mut records = core.sandboxes().own_records().await?;
         records.reverse();
         let findings: Vec<_> = records.iter().flat_map(findings).collect();
         summarise(&findings);
@@ -51,7 +51,7 @@ impl Options {
             let report = Report {
                 version: FORMAT_VERSION,
                 exit_code,
-                sandboxes: records.iter().map(Account::from).collect(),
+                sandboxes: records.iter().map(SandboxReport::from).collect(),
                 findings: &findings,
             };
             write(path, |out| {

@@ -1,19 +1,19 @@
 //! Apps, and the environments that they live in.
 
-use std::collections::{BTreeMap, HashMap};
-use std::sync::Arc;
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
-use parking_lot::Mutex;
+use sandlot_home::Heartbeats;
 use serde::{Deserialize, Serialize};
-use tokio::sync::Notify;
 
 use crate::clock::unix_time;
-use crate::sandbox::{Ending, Reason};
-use crate::store::{Catalog, Creation, Kind, Object, Store};
+use crate::store::{
+    Catalog, Creation, DEFAULT_ENVIRONMENT, Kind, Object, Page, Store, environment_or_default,
+};
 use crate::tags::{self, Tags};
-use crate::{Core, Error, Result};
+use crate::{Error, Result};
 
 /// Clients send a heartbeat every 15 s. This runs on real time, as they do.
 const SILENCE_LIMIT: Duration = Duration::from_secs(50);
@@ -66,20 +66,23 @@ impl Kind for Environment {
 }
 
 pub struct Apps {
-    pub catalog: Catalog<App>,
-    pub environments: Catalog<Environment>,
+    catalog: Catalog<App>,
+    environments: Catalog<Environment>,
+    home: PathBuf,
     daemon: String,
-    heartbeats: Mutex<HashMap<String, Arc<Notify>>>,
+    /// Of this daemon's nameless apps.
+    heartbeats: Heartbeats,
     stops: AtomicU64,
 }
 
 impl Apps {
-    pub(crate) fn new(store: Store, daemon: &str) -> Self {
+    pub(crate) fn new(store: Store, home: &Path, daemon: &str) -> Self {
         Self {
             catalog: Catalog::new(store.clone()),
             environments: Catalog::new(store),
+            home: home.to_owned(),
             daemon: daemon.to_owned(),
-            heartbeats: Mutex::default(),
+            heartbeats: Heartbeats::new(SILENCE_LIMIT),
             stops: AtomicU64::new(0),
         }
     }
@@ -113,6 +116,75 @@ impl Apps {
             .await
     }
 
+    /// A nameless app. `Workspace` stops it when its client goes.
+    pub(crate) async fn create(
+        &self,
+        environment: &str,
+        description: &str,
+        state: AppState,
+        tags: Tags,
+    ) -> Result<Object<App>> {
+        tags::check(&tags)?;
+        if description.len() > MAX_DESCRIPTION_BYTES {
+            return Err(Error::Invalid(
+                "An app's description is limited to 64 KiB. Give it a shorter one.".into(),
+            ));
+        }
+        let body = App {
+            tags,
+            ..self.blank(description, state)
+        };
+        let app = self
+            .catalog
+            .put(Object::new(environment, None, body))
+            .await?;
+        self.heartbeats.track(&app.id);
+        Ok(app)
+    }
+
+    pub async fn get(&self, id: &str) -> Result<Object<App>> {
+        self.catalog.get(id).await
+    }
+
+    pub async fn named(&self, environment: &str, name: &str) -> Result<Object<App>> {
+        self.catalog.named(environment, name).await
+    }
+
+    /// Newest first, with those that have no name or have stopped.
+    pub async fn list(&self, environment: &str) -> Result<Vec<Object<App>>> {
+        let mut apps = self.catalog.all().await?;
+        apps.retain(|app| app.environment == environment_or_default(environment));
+        Ok(apps)
+    }
+
+    /// The latest app that was deployed under this name, even if it has stopped since.
+    pub async fn last_deployed_as(
+        &self,
+        environment: &str,
+        name: &str,
+    ) -> Result<Option<Object<App>>> {
+        let had_name =
+            |app: &Object<App>| app.body.deployed_at.is_some() && app.body.description == name;
+        Ok(self.list(environment).await?.into_iter().find(had_name))
+    }
+
+    pub async fn environment(&self, name: &str, creation: Creation) -> Result<Object<Environment>> {
+        let name = environment_or_default(name);
+        (self.environments)
+            .get_or_create("", name, creation, Environment {})
+            .await
+    }
+
+    pub async fn environments(&self) -> Result<Vec<Object<Environment>>> {
+        self.environment(DEFAULT_ENVIRONMENT, Creation::IfMissing)
+            .await?;
+        self.environments.list("", Page::default()).await
+    }
+
+    pub(crate) async fn delete_environment(&self, id: &str) -> Result<()> {
+        self.environments.delete(id).await.map(drop)
+    }
+
     /// An app that can take new work.
     pub async fn running(&self, id: &str) -> Result<Object<App>> {
         let app = self.catalog.get(id).await?;
@@ -126,9 +198,18 @@ impl Apps {
     }
 
     pub fn heartbeat(&self, id: &str) {
-        if let Some(heard) = self.heartbeats.lock().get(id) {
-            heard.notify_one();
+        self.heartbeats.beat(id);
+    }
+
+    /// Waits until the app's heartbeats end. Returns false if it has been stopped by then.
+    pub(crate) async fn client_falls_silent(&self, id: &str) -> bool {
+        while let Some(left) = self.heartbeats.time_left(id) {
+            if left.is_zero() {
+                return true;
+            }
+            tokio::time::sleep(left).await;
         }
+        false
     }
 
     pub async fn set_tags(&self, id: &str, tags: Tags) -> Result<()> {
@@ -164,7 +245,7 @@ impl Apps {
             .await
     }
 
-    async fn mark_stopped(&self, id: &str) -> Result<()> {
+    pub(crate) async fn mark_stopped(&self, id: &str) -> Result<()> {
         let stop = |app: &mut Object<App>| {
             app.name = None;
             app.body.state = AppState::Stopped;
@@ -172,7 +253,35 @@ impl Apps {
             Ok(())
         };
         self.catalog.update(id, stop).await?;
+        self.heartbeats.forget(id);
         self.stops.fetch_add(1, Ordering::SeqCst);
+        Ok(())
+    }
+
+    /// Stops the nameless apps of this daemon, at its exit.
+    pub(crate) async fn stop_own(&self) -> Result<()> {
+        for id in self.heartbeats.take_all() {
+            if self.get(&id).await?.body.state != AppState::Deployed {
+                self.mark_stopped(&id).await?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Stops the nameless apps of dead daemons, and forgets apps that stopped long ago.
+    pub(crate) async fn prune(&self) -> Result<()> {
+        // In this order, so that the daemon of every listed app has started.
+        let (apps, home) = (self.catalog.all().await?, self.home.clone());
+        let living = tokio::task::spawn_blocking(move || sandlot_home::live_daemons(&home)).await?;
+        let living = living.map_err(Error::during("listing the home's daemons"))?;
+        for Object { id, body: app, .. } in apps {
+            let is_nameless = matches!(app.state, AppState::Ephemeral | AppState::Detached);
+            if (app.stopped_at).is_some_and(|at| unix_time() - at > STOPPED_APPS_KEPT_SECONDS) {
+                self.catalog.delete(&id).await?;
+            } else if is_nameless && !living.contains(&app.daemon) {
+                self.mark_stopped(&id).await?;
+            }
+        }
         Ok(())
     }
 }
@@ -185,102 +294,4 @@ fn check_running(app: &Object<App>) -> Result<()> {
         )));
     }
     Ok(())
-}
-
-impl Core {
-    /// A nameless app, which is `Ephemeral` or `Detached`.
-    pub async fn create_app(
-        self: &Arc<Self>,
-        environment: &str,
-        description: &str,
-        state: AppState,
-        tags: Tags,
-    ) -> Result<Object<App>> {
-        tags::check(&tags)?;
-        if description.len() > MAX_DESCRIPTION_BYTES {
-            return Err(Error::Invalid(
-                "An app's description is limited to 64 KiB. Give it a shorter one.".into(),
-            ));
-        }
-        let body = App {
-            tags,
-            ..self.apps.blank(description, state)
-        };
-        let app = self
-            .apps
-            .catalog
-            .put(Object::new(environment, None, body))
-            .await?;
-        let heard = Arc::new(Notify::new());
-        self.apps
-            .heartbeats
-            .lock()
-            .insert(app.id.clone(), heard.clone());
-        let (core, id) = (Arc::downgrade(self), app.id.clone());
-        tokio::spawn(async move {
-            while tokio::time::timeout(SILENCE_LIMIT, heard.notified())
-                .await
-                .is_ok()
-            {}
-            if let Some(core) = core.upgrade()
-                && let Err(error) = core.client_left(&id).await
-            {
-                tracing::warn!("stopping app {id}, whose client went silent: {error}");
-            }
-        });
-        Ok(app)
-    }
-
-    pub async fn client_left(self: &Arc<Self>, app_id: &str) -> Result<()> {
-        if self.apps.catalog.get(app_id).await?.body.state == AppState::Ephemeral {
-            self.stop_app(app_id).await?;
-        }
-        Ok(())
-    }
-
-    /// Its sandboxes may still be terminating when this returns.
-    pub async fn stop_app(self: &Arc<Self>, id: &str) -> Result<()> {
-        let app = self.apps.catalog.get(id).await?;
-        self.apps.mark_stopped(id).await?;
-        self.apps.heartbeats.lock().remove(id);
-        for sandbox in self
-            .sandboxes
-            .running()
-            .iter()
-            .filter(|sandbox| sandbox.definition().app_id == id)
-        {
-            sandbox.end(Ending::new(Reason::AppStopped));
-        }
-        self.logs.wake();
-        self.stop_functions(&app).await
-    }
-
-    /// Stops the nameless apps of this daemon, at its exit.
-    pub(crate) async fn stop_own_apps(&self) -> Result<()> {
-        let own = std::mem::take(&mut *self.apps.heartbeats.lock());
-        for id in own.keys() {
-            if self.apps.catalog.get(id).await?.body.state != AppState::Deployed {
-                self.apps.mark_stopped(id).await?;
-            }
-        }
-        Ok(())
-    }
-
-    /// Stops the nameless apps of dead daemons, and forgets apps that stopped long ago.
-    pub(crate) async fn tidy_apps(&self) -> Result<()> {
-        for app in self.apps.catalog.all().await? {
-            if app
-                .body
-                .stopped_at
-                .is_some_and(|at| unix_time() - at > STOPPED_APPS_KEPT_SECONDS)
-            {
-                self.apps.catalog.delete(&app.id).await?;
-            } else if matches!(app.body.state, AppState::Ephemeral | AppState::Detached)
-                && !sandlot_home::is_alive(&self.config.home, &app.body.daemon)
-            {
-                self.apps.mark_stopped(&app.id).await?;
-            }
-        }
-        Ok(())
-    }
 }

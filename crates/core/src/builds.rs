@@ -4,13 +4,14 @@ use std::sync::Arc;
 
 use futures::FutureExt;
 use futures::future::BoxFuture;
-use sandlot_image::{BuildRequest, Credentials, Started, StepMounts, StepVolumes};
+use sandlot_image::{BuildRequest, Credentials, Images, Started, StepMounts, StepVolumes};
 use sandlot_runtime::{Container, Mount};
 
-use crate::logs::{Origin, Stream};
-use crate::secrets::Source;
-use crate::volumes::{Mounted, VolumeMount};
-use crate::{Core, Error, Result};
+use crate::logs::{Logs, Origin};
+use crate::model::Stream;
+use crate::secrets::{Secrets, Source};
+use crate::volumes::{Mounted, VolumeMount, Volumes};
+use crate::{Error, Result};
 
 /// The objects that a build names by id.
 pub struct BuildInputs {
@@ -19,13 +20,17 @@ pub struct BuildInputs {
     pub volumes: Vec<VolumeMount>,
 }
 
-impl Core {
+#[derive(Clone)]
+pub struct Builds {
+    pub(crate) images: Images,
+    pub(crate) secrets: Arc<Secrets>,
+    pub(crate) volumes: Volumes,
+    pub(crate) logs: Logs,
+}
+
+impl Builds {
     /// Answers from the cache or starts the build, whose log is also kept with its app's.
-    pub async fn build_image(
-        self: &Arc<Self>,
-        mut request: BuildRequest,
-        inputs: BuildInputs,
-    ) -> Result<Started> {
+    pub async fn build(&self, mut request: BuildRequest, inputs: BuildInputs) -> Result<Started> {
         let secrets = self
             .secrets
             .resolve(inputs.secret_ids.into_iter().map(Source::Secret))
@@ -39,14 +44,14 @@ impl Core {
         }
         if !inputs.volumes.is_empty() {
             request.volumes = Some(Arc::new(BuildVolumes {
-                core: self.clone(),
+                volumes: self.volumes.clone(),
                 mounts: inputs.volumes,
             }));
         }
         let (logs, app_id) = (self.logs.clone(), request.app_id.clone());
         request.watcher = Some(Arc::new(move |image_id, text| {
             let origin = Origin {
-                app_id: app_id.clone(),
+                app_id: app_id.as_str().into(),
                 sandbox_id: image_id.to_owned(),
                 ..Origin::default()
             };
@@ -57,7 +62,7 @@ impl Core {
 }
 
 struct BuildVolumes {
-    core: Arc<Core>,
+    volumes: Volumes,
     mounts: Vec<VolumeMount>,
 }
 
@@ -71,16 +76,8 @@ impl StepVolumes for BuildVolumes {
     }
 
     fn mount(&self) -> BoxFuture<'_, sandlot_image::Result<Box<dyn StepMounts>>> {
-        async {
-            Ok(Box::new(
-                self.core
-                    .volumes
-                    .mount(&self.mounts)
-                    .await
-                    .map_err(in_step)?,
-            ) as _)
-        }
-        .boxed()
+        async { Ok(Box::new(self.volumes.mount(&self.mounts).await.map_err(in_step)?) as _) }
+            .boxed()
     }
 }
 

@@ -21,6 +21,8 @@ pub struct Config {
     pub allow_net: Vec<IpNet>,
     pub share_mirrors: bool,
     pub enforce_requests: bool,
+    /// A limit that the host cannot enforce is dropped with a warning, and not refused.
+    pub ignore_limits: bool,
     pub disk_limit: Option<u64>,
     pub pids_limit: Option<u64>,
     /// Bytes of output kept for one sandbox, over all its processes.

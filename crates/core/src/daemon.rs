@@ -1,251 +1,325 @@
-//! All of one daemon's state, from its start to its stop.
+//! Builds one daemon's services, runs their periodic work, and stops them in order.
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
-use sandlot_home::DaemonDir;
+use sandlot_home::{DaemonDir, Durability};
 use sandlot_image::{Images, ImagesConfig};
 use sandlot_net::{Network, NetworkConfig};
 use sandlot_runtime::{Runtime, RuntimeConfig};
+use tokio::task::spawn_blocking;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
 use crate::apps::Apps;
+use crate::builds::Builds;
 use crate::clock::Clock;
 use crate::faults::{self, Faults};
 use crate::functions::Functions;
 use crate::logs::Logs;
-use crate::process::SpoolSpace;
-use crate::sandboxes::Sandboxes;
+use crate::records::Records;
+use crate::sandbox::{Context, Meter, Sandboxes};
 use crate::secrets::Secrets;
-use crate::store::{Records, Store};
+use crate::store::Store;
 use crate::volumes::Volumes;
+use crate::workspace::Workspace;
 use crate::{Config, Error, Result};
 
-const DEFAULT_OUTPUT_LIMIT: u64 = 16 << 30;
-/// A short run ends before the first tidying, and so never pays for it.
-const FIRST_TIDYING: Duration = Duration::from_secs(1);
-const BETWEEN_TIDYINGS: Duration = Duration::from_secs(60);
+/// A short run ends before the first pruning, and so never pays for it.
+const FIRST_PRUNING: Duration = Duration::from_secs(1);
+const BETWEEN_PRUNINGS: Duration = Duration::from_secs(60);
+/// If the daemon dies, its sandboxes' durations are too short by at most this.
+const BETWEEN_HEARTBEATS: Duration = Duration::from_secs(5);
 
+/// Hands out the services. No service refers back to it.
 pub struct Core {
-    pub config: Config,
-    pub dir: DaemonDir,
-    pub runtime: Runtime,
-    pub network: Network,
-    pub images: Images,
-    pub apps: Apps,
-    pub secrets: Secrets,
-    pub volumes: Volumes,
-    pub functions: Functions,
-    pub sandboxes: Sandboxes,
-    pub records: Records,
-    pub logs: Logs,
-    pub clock: Clock,
-    pub faults: Faults,
-    /// Cancelled when the daemon begins to stop.
-    pub stopping: CancellationToken,
-    /// Sandboxes' owner tasks, and other work that the stop waits for.
-    pub(crate) owners: TaskTracker,
+    dir: DaemonDir,
+    /// The services beneath sandboxes.
+    context: Arc<Context>,
+    sandboxes: Sandboxes,
+    builds: Builds,
+    functions: Arc<Functions>,
+    workspace: Workspace,
+    background: TaskTracker,
 }
 
 impl Core {
     /// `port` is the daemon's own, which sandboxes must never reach.
     pub async fn open(config: Config, port: u16) -> Result<Arc<Self>> {
-        let faults = Faults::default();
-        if let Some(path) = &config.faults {
-            let loaded = faults.load(&faults::read_file(path)?);
-            loaded.map_err(|error| Error::Invalid(format!("{}, {error}", path.display())))?;
-        }
-        let dir = DaemonDir::create(&config.home)?;
-        let path = dir.path.clone();
-        let opened = Self::open_in(dir, config, faults, port).await;
-        let core = Arc::new(opened.inspect_err(|_| drop(std::fs::remove_dir_all(path)))?);
-        core.records
-            .close_those_of_dead_daemons(&core.config.home)
-            .await?;
-        core.owners.spawn(core.clone().keep_house());
-        Ok(core)
-    }
-
-    async fn open_in(dir: DaemonDir, config: Config, faults: Faults, port: u16) -> Result<Self> {
-        let (state, durable) = (state_folder(&config, &dir).to_owned(), !config.fresh);
-        let store = tokio::task::spawn_blocking(move || Store::open(&state, durable));
-        std::fs::create_dir(output_folder(&dir))
-            .map_err(Error::during("making the folder for output"))?;
-        let network = Network::new(NetworkConfig {
-            home: config.home.clone(),
-            daemon_port: port,
-            allow_host: config.allow_host.clone(),
-            allow_net: config.allow_net.clone(),
-            share_mirrors: config.share_mirrors,
-            offline: config.offline,
-        })?;
-        let name = dir.id.clone();
-        let scratch = dir.runtime_scratch();
-        let cgroup_parent = config.cgroup_parent.clone();
-        let runtime = Runtime::start(RuntimeConfig {
-            name,
-            scratch,
-            cgroup_parent,
-            options: config.runtime.clone(),
-        })
-        .await?;
-        let images = ImagesConfig {
-            home: config.home.clone(),
-            daemon_id: dir.id.clone(),
-            scratch: dir.path.join("images"),
-            fresh: config.fresh,
-            pull: config.pull,
-            registry_mirror: config.registry_mirror.clone(),
-            offline: config.offline,
+        let config = Arc::new(config);
+        let prepare = {
+            let config = config.clone();
+            move || Ok::<_, Error>((load_faults(&config)?, DaemonDir::create(&config.home)?))
         };
-        let opened = async {
-            let store = store.await??;
-            let images = Images::open(images, runtime.clone(), network.clone())?;
-            let volumes = Volumes::new(
-                &config,
-                &dir,
-                store.clone(),
-                runtime.clone(),
-                images.clone(),
-            )?;
-            Ok::<_, Error>((store, images, volumes))
-        };
-        let (store, images, volumes) = match opened.await {
-            Ok(opened) => opened,
+        let (faults, dir) = spawn_blocking(prepare).await??;
+        let (context, store) = match open_context(&dir, config, faults, port).await {
+            Ok((context, store)) => (Arc::new(context), store),
             Err(error) => {
-                runtime.shutdown().await;
+                drop(spawn_blocking(move || dir.remove()).await);
                 return Err(error);
             }
         };
-        Ok(Self {
-            apps: Apps::new(store.clone(), &dir.id),
-            functions: Functions::new(store.clone()),
-            secrets: Secrets::new(store.clone()),
-            volumes,
-            records: Records(store),
-            sandboxes: Sandboxes::default(),
-            logs: Logs::default(),
-            clock: Clock::default(),
-            stopping: CancellationToken::new(),
-            owners: TaskTracker::new(),
-            config,
+        let sandboxes = Sandboxes::new(context.clone());
+        let builds = Builds {
+            images: context.images.clone(),
+            secrets: context.secrets.clone(),
+            volumes: context.volumes.clone(),
+            logs: context.logs.clone(),
+        };
+        let functions = Arc::new(Functions::new(store, &context, sandboxes.clone()));
+        let workspace = Workspace {
+            apps: context.apps.clone(),
+            sandboxes: sandboxes.clone(),
+            functions: functions.clone(),
+            logs: context.logs.clone(),
+        };
+        let core = Arc::new(Self {
             dir,
-            runtime,
-            network,
-            images,
-            faults,
-        })
+            context,
+            sandboxes,
+            builds,
+            functions,
+            workspace,
+            background: TaskTracker::new(),
+        });
+        let closed = core.context.records.close_orphans().await;
+        warn_if_failed("ending the records of a dead daemon", closed);
+        core.background.spawn(core.clone().prune_periodically());
+        core.background.spawn(core.clone().send_heartbeats());
+        Ok(core)
     }
 
-    pub(crate) fn spool_space(&self) -> Arc<SpoolSpace> {
-        SpoolSpace::new(
-            output_folder(&self.dir),
-            self.config.output_limit.unwrap_or(DEFAULT_OUTPUT_LIMIT),
-        )
+    /// Unique among the daemons of a home.
+    pub fn id(&self) -> &str {
+        &self.dir.id
     }
 
-    async fn keep_house(self: Arc<Self>) {
-        report(
-            "clearing up after a dead daemon",
-            self.clear_dead_daemons().await,
-        );
-        let mut pause = FIRST_TIDYING;
-        while self
-            .stopping
-            .run_until_cancelled(tokio::time::sleep(pause))
-            .await
-            .is_some()
-        {
-            self.sandboxes.forget_the_spent().await;
-            report("tidying apps", self.tidy_apps().await);
-            report("pruning records", self.records.prune().await);
-            let volumes = self.stopping.run_until_cancelled(self.volumes.tidy());
-            report("tidying volumes", volumes.await.unwrap_or(Ok(())));
-            pause = BETWEEN_TIDYINGS;
+    pub fn config(&self) -> &Config {
+        &self.context.config
+    }
+
+    pub fn sandboxes(&self) -> &Sandboxes {
+        &self.sandboxes
+    }
+
+    pub fn functions(&self) -> &Arc<Functions> {
+        &self.functions
+    }
+
+    pub fn workspace(&self) -> &Workspace {
+        &self.workspace
+    }
+
+    pub fn builds(&self) -> &Builds {
+        &self.builds
+    }
+
+    pub fn apps(&self) -> &Apps {
+        &self.context.apps
+    }
+
+    pub fn secrets(&self) -> &Secrets {
+        &self.context.secrets
+    }
+
+    pub fn volumes(&self) -> &Volumes {
+        &self.context.volumes
+    }
+
+    pub fn images(&self) -> &Images {
+        &self.context.images
+    }
+
+    pub fn network(&self) -> &Network {
+        &self.context.network
+    }
+
+    pub fn logs(&self) -> &Logs {
+        &self.context.logs
+    }
+
+    pub fn clock(&self) -> &Clock {
+        &self.context.clock
+    }
+
+    pub fn faults(&self) -> &Faults {
+        &self.context.faults
+    }
+
+    /// Cancelled when the daemon begins to stop.
+    pub fn stopping(&self) -> &CancellationToken {
+        &self.context.stopping
+    }
+
+    /// Returns false if the daemon begins to stop first.
+    async fn pause(&self, time: Duration) -> bool {
+        let slept = self
+            .stopping()
+            .run_until_cancelled(tokio::time::sleep(time));
+        slept.await.is_some()
+    }
+
+    async fn send_heartbeats(self: Arc<Self>) {
+        while self.pause(BETWEEN_HEARTBEATS).await {
+            // A save of a record fails for the same reasons, and is warned of.
+            drop(self.sandboxes.mark_seen().await);
+        }
+    }
+
+    async fn prune_periodically(self: Arc<Self>) {
+        let cleared = self.clear_dead_daemons().await;
+        warn_if_failed("clearing up after a dead daemon", cleared);
+        let mut pause = FIRST_PRUNING;
+        while self.pause(pause).await {
+            self.sandboxes.evict_ended().await;
+            warn_if_failed("pruning apps", self.apps().prune().await);
+            warn_if_failed("pruning records", self.context.records.prune().await);
+            let volumes = self.stopping().run_until_cancelled(self.volumes().tidy());
+            warn_if_failed("tidying volumes", volumes.await.unwrap_or(Ok(())));
+            pause = BETWEEN_PRUNINGS;
         }
     }
 
     async fn clear_dead_daemons(&self) -> Result<()> {
-        let dead = DaemonDir::claim_dead(&self.config.home)
-            .map_err(Error::during("listing the home's daemons"))?;
+        let (home, runtime) = (self.config().home.clone(), &self.context.runtime);
+        let dead = spawn_blocking(move || DaemonDir::claim_dead(&home)).await?;
+        let dead = dead.map_err(Error::during("listing the home's daemons"))?;
         for dir in &dead {
-            self.runtime
+            runtime
                 .tree_jobs()
                 .clear_dead(&dir.id, &dir.runtime_scratch())
                 .await?;
-            self.runtime.tree_jobs().remove(&dir.path).await?;
+            runtime.tree_jobs().remove(&dir.path).await?;
         }
-        if dead.is_empty() {
-            Ok(())
-        } else {
-            self.tidy_apps().await
+        match dead.is_empty() {
+            true => Ok(()),
+            false => self.apps().prune().await,
         }
     }
 
     /// Ends every sandbox, and takes no more. Records can still be read.
     pub async fn end_sandboxes(&self) {
-        self.sandboxes.close();
-        self.sandboxes
-            .running()
-            .iter()
-            .for_each(|sandbox| sandbox.abandon());
-        self.stopping.cancel();
-        self.owners.close();
-        self.owners.wait().await;
+        let ended = self.sandboxes.end_all();
+        self.stopping().cancel();
+        self.background.close();
+        tokio::join!(ended, self.background.wait());
     }
 
     pub async fn shutdown(&self) {
         self.end_sandboxes().await;
-        if !self.config.fresh {
-            // Clients may have waited and read since each one's end.
-            for sandbox in self.sandboxes.in_memory() {
-                sandbox.save(sandbox.record()).await;
-            }
-            report("stopping this run's apps", self.stop_own_apps().await);
+        if !self.config().fresh {
+            self.sandboxes.save_all().await;
+            warn_if_failed("stopping this run's apps", self.apps().stop_own().await);
         }
-        self.sandboxes.clear();
-        self.images.shutdown().await;
-        self.volumes.shutdown().await;
+        self.images().shutdown().await;
+        self.volumes().shutdown().await;
         // What sandboxes' users own is out of the daemon's own reach.
-        for folder in ["images", "volumes"]
-            .map(|name| self.dir.path.join(name))
-            .iter()
-            .filter(|path| path.exists())
-        {
-            report(
-                "removing scratch files",
-                self.runtime
-                    .tree_jobs()
-                    .remove(folder)
-                    .await
-                    .map_err(Error::from),
-            );
+        let runtime = &self.context.runtime;
+        for folder in ["images", "volumes"].map(|name| self.dir.path.join(name)) {
+            if tokio::fs::try_exists(&folder).await.unwrap_or(true) {
+                let removed = runtime.tree_jobs().remove(&folder).await;
+                warn_if_failed("removing scratch files", removed.map_err(Error::from));
+            }
         }
-        self.runtime.shutdown().await;
+        runtime.shutdown().await;
         let removed = tokio::fs::remove_dir_all(&self.dir.path).await;
-        report(
-            "removing the daemon's folder",
-            removed.map_err(Error::during(self.dir.path.display())),
-        );
+        let removed = removed.map_err(Error::during(self.dir.path.display()));
+        warn_if_failed("removing the daemon's folder", removed);
     }
 }
 
-/// Where named objects and records are kept.
-fn state_folder<'a>(config: &'a Config, dir: &'a DaemonDir) -> &'a Path {
-    if config.fresh {
+/// Blocks.
+fn load_faults(config: &Config) -> Result<Faults> {
+    let faults = Faults::default();
+    if let Some(path) = &config.faults {
+        let loaded = faults.load(&faults::read_file(path)?);
+        loaded.map_err(|error| Error::Invalid(format!("{}, {error}", path.display())))?;
+    }
+    Ok(faults)
+}
+
+/// Opens state.db three times: for named objects, for searches of records, and for their saves.
+fn open_stores(folder: PathBuf, fresh: bool) -> impl Future<Output = Result<[Store; 3]>> {
+    let durability = if fresh {
+        Durability::Volatile
+    } else {
+        Durability::Durable
+    };
+    let open = move || Store::open(&folder, durability);
+    let opened = spawn_blocking(move || Ok([open()?, open()?, open()?]));
+    async { opened.await? }
+}
+
+async fn open_context(
+    dir: &DaemonDir,
+    config: Arc<Config>,
+    faults: Faults,
+    port: u16,
+) -> Result<(Context, Store)> {
+    let state_folder = if config.fresh {
         &dir.path
     } else {
         &config.home
+    };
+    let stores = open_stores(state_folder.clone(), config.fresh);
+    let spool_folder = dir.path.join("spool");
+    let made = tokio::fs::create_dir(&spool_folder).await;
+    made.map_err(Error::during("making the folder for output"))?;
+    let network = Network::new(NetworkConfig {
+        home: config.home.clone(),
+        daemon_port: port,
+        allow_host: config.allow_host.clone(),
+        allow_net: config.allow_net.clone(),
+        share_mirrors: config.share_mirrors,
+        offline: config.offline,
+    })?;
+    let runtime = Runtime::start(RuntimeConfig {
+        name: dir.id.clone(),
+        scratch: dir.runtime_scratch(),
+        cgroup_parent: config.cgroup_parent.clone(),
+        options: config.runtime.clone(),
+    })
+    .await?;
+    let images = ImagesConfig {
+        home: config.home.clone(),
+        daemon_id: dir.id.clone(),
+        scratch: dir.path.join("images"),
+        fresh: config.fresh,
+        pull: config.pull,
+        registry_mirror: config.registry_mirror.clone(),
+        offline: config.offline,
+    };
+    let rest = async {
+        let [store, reader, writer] = stores.await?;
+        let images = Images::open(images, runtime.clone(), network.clone())?;
+        let context = Context {
+            daemon: dir.id.clone(),
+            spool_folder,
+            runtime: runtime.clone(),
+            network,
+            volumes: Volumes::new(&config, dir, store.clone(), runtime.clone(), images.clone())?,
+            images,
+            apps: Arc::new(Apps::new(store.clone(), &config.home, &dir.id)),
+            secrets: Arc::new(Secrets::new(store.clone())),
+            records: Records::new(&config.home, reader, writer),
+            logs: Logs::default(),
+            clock: Clock::default(),
+            faults: Arc::new(faults),
+            meter: Meter::start()?,
+            stopping: CancellationToken::new(),
+            config: config.clone(),
+        };
+        Ok((context, store))
+    };
+    let opened = rest.await;
+    if opened.is_err() {
+        runtime.shutdown().await;
     }
+    opened
 }
 
-fn output_folder(dir: &DaemonDir) -> PathBuf {
-    dir.path.join("output")
-}
-
-fn report(doing: &str, result: Result<()>) {
+fn warn_if_failed(doing: &str, result: Result<()>) {
     if let Err(error) = result {
         tracing::warn!("{doing}: {error}");
     }

@@ -3,8 +3,7 @@
 use std::fmt::Display;
 
 use sandlot_image::ErrorKind;
-
-use crate::faults::Code;
+use serde::{Deserialize, Serialize};
 
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
@@ -30,6 +29,29 @@ pub enum Error {
     /// A fault rule failed the call.
     #[error("{1}")]
     Injected(Code, String),
+}
+
+/// gRPC's error codes, with their numbers.
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Code {
+    #[serde(alias = "canceled")]
+    Cancelled = 1,
+    Unknown,
+    InvalidArgument,
+    DeadlineExceeded,
+    NotFound,
+    AlreadyExists,
+    PermissionDenied,
+    ResourceExhausted,
+    FailedPrecondition,
+    Aborted,
+    OutOfRange,
+    Unimplemented,
+    Internal,
+    Unavailable,
+    DataLoss,
+    Unauthenticated,
 }
 
 impl Error {

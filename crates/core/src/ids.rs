@@ -1,6 +1,11 @@
 //! Identifiers, in the shapes that the SDKs expect.
 
+use std::borrow::Borrow;
+use std::fmt;
+use std::ops::Deref;
+
 use rand::distr::{Alphanumeric, SampleString};
+use serde::{Deserialize, Serialize};
 
 use crate::text::quoted;
 
@@ -13,26 +18,120 @@ pub fn random(length: usize) -> String {
     Alphanumeric.sample_string(&mut rand::rng(), length)
 }
 
-/// A sandbox id that holds a ULID, which is how the SDKs recognise their newer backend.
-pub fn sandbox_ulid() -> String {
-    const CROCKFORD: &[u8; 32] = b"0123456789ABCDEFGHJKMNPQRSTVWXYZ";
-    let millis = (crate::clock::unix_time() * 1000.0) as u128;
-    let value = millis << 80 | rand::random::<u128>() >> 48;
-    let digits = (0..26)
-        .rev()
-        .map(|place| char::from(CROCKFORD[(value >> (5 * place)) as usize % 32]));
-    "sb-".chars().chain(digits).collect()
+macro_rules! id_types {
+    ($($(#[$doc:meta])* $name:ident),* $(,)?) => {$(
+        $(#[$doc])*
+        #[derive(Debug, Default, Clone, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+        #[serde(transparent)]
+        pub struct $name(String);
+
+        impl Deref for $name {
+            type Target = str;
+
+            fn deref(&self) -> &str {
+                &self.0
+            }
+        }
+
+        impl Borrow<str> for $name {
+            fn borrow(&self) -> &str {
+                &self.0
+            }
+        }
+
+        impl fmt::Display for $name {
+            fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+                self.0.fmt(out)
+            }
+        }
+
+        impl From<String> for $name {
+            fn from(id: String) -> Self {
+                Self(id)
+            }
+        }
+
+        impl From<&str> for $name {
+            fn from(id: &str) -> Self {
+                Self(id.to_owned())
+            }
+        }
+
+        impl From<$name> for String {
+            fn from(id: $name) -> Self {
+                id.0
+            }
+        }
+
+        impl PartialEq<str> for $name {
+            fn eq(&self, other: &str) -> bool {
+                self.0 == other
+            }
+        }
+
+        impl PartialEq<String> for $name {
+            fn eq(&self, other: &String) -> bool {
+                self.0 == *other
+            }
+        }
+    )*};
 }
 
-/// A sandbox has one task, and they share all but the prefix.
-pub fn task_of(sandbox_id: &str) -> String {
-    sandbox_id.replacen("sb-", "ta-", 1)
+id_types! {
+    AppId,
+    FunctionId,
+    /// Of any role: a user's sandbox, a function's container or a build step.
+    SandboxId,
+    SidecarId,
+    /// Chosen by the caller, and unique within one sandbox.
+    ExecId,
 }
 
-/// Takes a sandbox id or a task id.
-pub fn sandbox_of(id: &str) -> String {
-    id.strip_prefix("ta-")
-        .map_or_else(|| id.to_owned(), |rest| format!("sb-{rest}"))
+impl SandboxId {
+    /// In the shape by which the SDKs recognise their older backend.
+    pub fn random() -> Self {
+        Self(new("sb"))
+    }
+
+    /// With a ULID, which is how the SDKs recognise their newer backend.
+    pub fn ulid() -> Self {
+        const CROCKFORD: &[u8; 32] = b"0123456789ABCDEFGHJKMNPQRSTVWXYZ";
+        let millis = (crate::clock::unix_time() * 1000.0) as u128;
+        let value = millis << 80 | rand::random::<u128>() >> 48;
+        let digits = (0..26)
+            .rev()
+            .map(|place| char::from(CROCKFORD[(value >> (5 * place)) as usize % 32]));
+        Self("sb-".chars().chain(digits).collect())
+    }
+
+    /// Takes a sandbox's id or its task's.
+    pub fn parse(id: &str) -> Self {
+        let of_task = id.strip_prefix("ta-").map(|rest| format!("sb-{rest}"));
+        Self(of_task.unwrap_or_else(|| id.to_owned()))
+    }
+
+    /// A sandbox has one task, and they share all but the prefix.
+    pub fn task_id(&self) -> String {
+        self.0.replacen("sb-", "ta-", 1)
+    }
+}
+
+/// One of a sandbox's containers.
+#[derive(Debug, Default, Clone, PartialEq)]
+pub enum ContainerId {
+    #[default]
+    Main,
+    Sidecar(SidecarId),
+}
+
+impl ContainerId {
+    /// The SDKs name the main container by an empty id.
+    pub fn parse(id: &str) -> Self {
+        match id {
+            "" => Self::Main,
+            id => Self::Sidecar(id.into()),
+        }
+    }
 }
 
 /// The rule that Modal has for the names of sandboxes and stored objects.
@@ -53,7 +152,7 @@ mod tests {
 
     #[test]
     fn a_ulid_has_26_upper_case_digits_and_fits_128_bits() {
-        let id = sandbox_ulid();
+        let id = SandboxId::ulid();
         let ulid = id.strip_prefix("sb-").unwrap();
         assert_eq!(ulid.len(), 26);
         assert!(
@@ -65,9 +164,9 @@ mod tests {
 
     #[test]
     fn a_task_id_leads_back_to_its_sandbox() {
-        let id = new("sb");
-        assert_eq!(sandbox_of(&task_of(&id)), id);
-        assert_eq!(sandbox_of(&id), id);
+        let id = SandboxId::random();
+        assert_eq!(SandboxId::parse(&id.task_id()), id);
+        assert_eq!(SandboxId::parse(&id), id);
     }
 
     #[test]

@@ -1,32 +1,48 @@
 //! Apps, sandboxes, output, volumes, secrets, faults and records. Knows nothing of the wire.
+//!
+//! [`Core`] builds the services and hands them out. Each module imports only those in the rows
+//! beneath its own:
+//!
+//! ```text
+//! daemon
+//! workspace
+//! functions
+//! builds
+//! sandbox
+//! apps, secrets, volumes, records, faults, process
+//! report, store, logs
+//! record
+//! model, ids, clock and the other plain values
+//! ```
 
-pub mod account;
 pub mod apps;
-mod builds;
+pub mod builds;
 pub mod clock;
 mod config;
 mod daemon;
+mod dirty;
 mod error;
 pub mod faults;
 pub mod functions;
 pub mod ids;
 pub mod logs;
 mod mask;
+pub mod model;
 pub mod process;
 pub mod record;
+pub mod records;
+pub mod report;
 pub mod sandbox;
-pub mod sandboxes;
-pub mod search;
 pub mod secrets;
 pub mod store;
 pub mod tags;
 pub mod text;
 pub mod volumes;
+pub mod workspace;
 
-pub use builds::BuildInputs;
 pub use config::Config;
 pub use daemon::Core;
-pub use error::{Error, Result};
+pub use error::{Code, Error, Result};
 
 #[cfg(test)]
 fn seeded() -> proptest::test_runner::Config {

@@ -3,28 +3,24 @@
 use std::collections::VecDeque;
 use std::sync::Arc;
 
-use serde::{Deserialize, Serialize};
 use tokio::sync::watch;
 
 use crate::clock::unix_time;
+use crate::ids::{AppId, FunctionId, SidecarId};
+use crate::model::Stream;
 
 /// For the whole daemon. The oldest entries make room; `sb.stdout` does not depend on them.
 const KEPT_BYTES: usize = 8 << 20;
 const ENTRY_OVERHEAD: usize = 256;
 
-#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
-pub enum Stream {
-    Stdout,
-    Stderr,
-}
-
 #[derive(Debug, Default)]
 pub struct Origin {
-    pub app_id: String,
+    pub app_id: AppId,
+    /// For a build, the id of its image.
     pub sandbox_id: String,
-    pub function_id: Option<String>,
+    pub function_id: Option<FunctionId>,
     /// A sidecar's id and name.
-    pub container: Option<(String, String)>,
+    pub sidecar: Option<(SidecarId, String)>,
 }
 
 #[derive(Debug)]

@@ -7,14 +7,15 @@ use sandlot_parity::Difference;
 use serde::{Deserialize, Serialize};
 
 use crate::clock::unix_time;
-use crate::process::Outcome;
-use crate::sandbox::{Ending, Reason};
-use crate::tags::Tags;
+use crate::ids::{ExecId, SandboxId, SidecarId};
+use crate::model::{
+    Definition, Ending, Labels, Outcome, Phase, Reason, Status, is_filesystem_call,
+};
 
 /// Times are seconds since 1970.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Record {
-    pub id: String,
+    pub id: SandboxId,
     pub daemon: String,
     pub created_at: f64,
     pub definition: Definition,
@@ -23,131 +24,90 @@ pub struct Record {
     pub history: History,
     pub main: ProcessRecord,
     /// The latest, oldest first.
+    #[serde(default)]
     pub execs: Vec<ProcessRecord>,
+    /// The latest, oldest first.
+    #[serde(default)]
+    pub sidecars: Vec<SidecarRecord>,
 }
 
 impl Record {
-    /// Ends the record of a sandbox whose daemon died.
-    pub(crate) fn orphan(&mut self) {
+    /// Ends the record of a sandbox whose daemon died. That daemon was last known to live at `seen`.
+    pub(crate) fn orphan(&mut self, seen: f64) {
         let ending = Ending::new(Reason::PlatformError).because("its daemon died");
-        self.status.enter(Phase::Terminated(ending));
-        for process in self.execs.iter_mut().chain([&mut self.main]) {
-            process.outcome.get_or_insert(Outcome::Interrupted);
+        let sidecars = self.sidecars.iter_mut();
+        let containers = sidecars.map(|sidecar| (&mut sidecar.status, &mut sidecar.main));
+        for (status, main) in containers.chain([(&mut self.status, &mut self.main)]) {
+            if status.result().is_none() {
+                status.phase = Phase::Terminated(ending.clone());
+                status.since = status.since.max(seen);
+            }
+            main.outcome.get_or_insert(Outcome::Interrupted);
         }
-    }
-}
-
-/// What is fixed when a sandbox is created.
-#[derive(Debug, Clone, Serialize, Deserialize)]
-pub struct Definition {
-    pub app_id: String,
-    pub app_name: String,
-    pub environment: String,
-    pub image_id: String,
-    /// A sentence for each stand-in that the image was made from.
-    pub stand_ins: Vec<String>,
-    /// In seconds. A function's container has none.
-    pub timeout: Option<f64>,
-    pub idle_timeout: Option<f64>,
-    /// With the limits that flags and fault rules added.
-    pub resources: Resources,
-    pub block_network: bool,
-    pub exit_snapshot: bool,
-    /// Set on the container of a function.
-    pub function_id: Option<String>,
-    /// The function's container that created it.
-    pub parent: Option<Parent>,
-}
-
-#[derive(Debug, Clone, Serialize, Deserialize)]
-pub struct Parent {
-    pub sandbox_id: String,
-    pub block_network: bool,
-}
-
-/// Memory in bytes, CPU in cores.
-#[derive(Debug, Default, Clone, Copy, PartialEq, Serialize, Deserialize)]
-pub struct Resources {
-    pub memory_request: Option<u64>,
-    pub memory_limit: Option<u64>,
-    pub cpu_request: Option<f64>,
-    pub cpu_limit: Option<f64>,
-}
-
-impl Resources {
-    /// What Modal reserves.
-    pub fn memory_reserved(&self) -> u64 {
-        self.memory_request.unwrap_or(128 << 20)
-    }
-
-    pub fn cpu_reserved(&self) -> f64 {
-        self.cpu_request.unwrap_or(0.125)
-    }
-}
-
-#[derive(Debug, Default, Clone, Serialize, Deserialize)]
-pub struct Labels {
-    pub name: Option<String>,
-    pub tags: Tags,
-}
-
-#[derive(Debug, Clone, Serialize, Deserialize)]
-pub struct Status {
-    pub phase: Phase,
-    pub since: f64,
-    pub started_at: Option<f64>,
-    pub ready_at: Option<f64>,
-}
-
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Phase {
-    Scheduled,
-    Starting,
-    Ready,
-    Terminating { deadline: f64, reason: Reason },
-    Terminated(Ending),
-}
-
-impl Phase {
-    pub fn name(&self) -> &'static str {
-        match self {
-            Self::Scheduled => "scheduled",
-            Self::Starting => "starting",
-            Self::Ready => "ready",
-            Self::Terminating { .. } => "terminating",
-            Self::Terminated(_) => "terminated",
-        }
-    }
-}
-
-impl Status {
-    pub(crate) fn new(phase: Phase) -> Self {
-        Self {
-            phase,
-            since: unix_time(),
-            started_at: None,
-            ready_at: None,
+        for exec in &mut self.execs {
+            exec.outcome.get_or_insert(Outcome::Interrupted);
         }
     }
 
-    pub(crate) fn enter(&mut self, phase: Phase) {
-        self.since = unix_time();
-        if phase == Phase::Ready {
-            self.ready_at = Some(self.since);
-        }
-        self.phase = phase;
+    /// Its ending is an error, or one of its commands exited non-zero or timed out.
+    pub fn has_failed(&self) -> bool {
+        let ending = self.status.result();
+        self.history.failed_commands > 0 || ending.is_some_and(|ending| ending.reason.is_error())
     }
 
-    pub fn result(&self) -> Option<&Ending> {
-        match &self.phase {
-            Phase::Terminated(ending) => Some(ending),
-            _ => None,
+    /// The termination reason once there is one, and the phase until then.
+    pub fn state(&self) -> String {
+        match self.status.result() {
+            Some(ending) => ending.reason.to_string(),
+            None => self.status.phase.name().into(),
         }
     }
 
-    pub fn finished_at(&self) -> Option<f64> {
-        self.result().map(|_| self.since)
+    /// One sentence on why it ended, or on where it stands.
+    pub fn cause(&self) -> String {
+        match &self.status.phase {
+            Phase::Terminated(ending) => return ending.to_string(),
+            Phase::Scheduled => "The sandbox is waiting for its start.",
+            Phase::Starting if self.status.started_at.is_some() => {
+                "The sandbox is running, and its readiness probe has not passed yet."
+            }
+            Phase::Starting => "The sandbox is starting.",
+            Phase::Ready => "The sandbox is running.",
+            Phase::Terminating { .. } => "The sandbox is shutting down.",
+        }
+        .to_owned()
+    }
+
+    /// Real seconds from its creation to its end, or to now.
+    pub fn duration(&self) -> f64 {
+        (self.status.finished_at().unwrap_or_else(unix_time) - self.created_at).max(0.0)
+    }
+
+    /// The execs that users wrote, without the calls of `sb.filesystem`.
+    pub fn commands(&self) -> impl DoubleEndedIterator<Item = &ProcessRecord> {
+        self.execs.iter().filter(|exec| !exec.is_filesystem_call())
+    }
+
+    /// Older execs and calls of `sb.filesystem` that the record no longer lists.
+    pub fn execs_omitted(&self) -> u64 {
+        let listed = self.execs.len() as u64;
+        self.history.exec_count.saturating_sub(listed)
+    }
+
+    pub fn denials(&self) -> impl Iterator<Item = &Attempt> {
+        let attempts = self.history.connections.iter();
+        attempts.filter(|attempt| !attempt.allowed)
+    }
+
+    /// Nothing here stopped it, but on Modal a crowded host might have.
+    pub(crate) fn survived_over_its_request(&self) -> bool {
+        use Reason::{MemoryContention, MemoryLimit, MemoryThrashing};
+        let reason = self.status.result().map(|ending| ending.reason);
+        self.history.usage.peak_memory_bytes > self.definition.resources.memory_reserved()
+            && !matches!(
+                reason,
+                Some(MemoryLimit | MemoryContention | MemoryThrashing)
+            )
     }
 }
 
@@ -159,6 +119,12 @@ pub struct History {
     pub samples: Vec<Sample>,
     /// With those that the record no longer lists.
     pub exec_count: u64,
+    /// Of those, how many were commands and not calls of `sb.filesystem`.
+    pub command_count: u64,
+    /// Commands that exited non-zero or timed out, with those that the record no longer lists.
+    pub failed_commands: u64,
+    /// In a function's container, the inputs that raised.
+    pub raised_inputs: u64,
     pub connections: Vec<Attempt>,
     /// The image's id, or why there is none.
     pub exit_snapshot: Option<Result<String, String>>,
@@ -166,7 +132,7 @@ pub struct History {
     pub leaked: bool,
     /// A phrase for each fault that a rule injected.
     pub injected: Vec<String>,
-    /// What it did that Modal would have treated otherwise.
+    /// What it did that would have gone otherwise on Modal.
     pub differences: BTreeSet<Difference>,
 }
 
@@ -188,9 +154,20 @@ pub struct Sample {
     pub cpu_seconds: f64,
 }
 
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct SidecarRecord {
+    pub id: SidecarId,
+    pub name: String,
+    pub status: Status,
+    pub main: ProcessRecord,
+}
+
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct ProcessRecord {
-    pub id: String,
+    pub id: ExecId,
+    /// Counts a sandbox's commands from 1. Main processes and calls of `sb.filesystem` have none.
+    #[serde(default)]
+    pub number: Option<u64>,
     pub argv: Vec<String>,
     /// The name of the sidecar that it ran in.
     pub container: Option<String>,
@@ -205,9 +182,8 @@ pub struct ProcessRecord {
 }
 
 impl ProcessRecord {
-    /// Whether it was a call of `sb.filesystem`, and no command of the user's.
     pub fn is_filesystem_call(&self) -> bool {
-        crate::sandbox::is_filesystem_call(&self.argv)
+        is_filesystem_call(&self.argv)
     }
 }
 
@@ -220,4 +196,7 @@ pub struct OutputRecord {
     pub end: String,
     /// `end` is all of it, unchanged.
     pub whole: bool,
+    /// Another process kept it open after the command had exited.
+    #[serde(default)]
+    pub held_open: bool,
 }

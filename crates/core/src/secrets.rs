@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
 use crate::mask::Mask;
-use crate::store::{Catalog, Creation, Kind, Object, Store};
+use crate::store::{Catalog, Creation, Kind, Object, Page, Store};
 use crate::text::quoted;
 use crate::{Error, Result, ids};
 
@@ -52,7 +52,7 @@ pub struct Variables {
 }
 
 pub struct Secrets {
-    pub catalog: Catalog<Secret>,
+    catalog: Catalog<Secret>,
     /// Older SDKs send every `env=` as a nameless secret, so those stay off the disk.
     nameless: Mutex<Nameless>,
     salt: String,
@@ -136,6 +136,22 @@ impl Secrets {
         match nameless {
             Some(secret) => Ok(secret),
             None => self.catalog.get(id).await,
+        }
+    }
+
+    pub async fn list(&self, environment: &str, page: Page) -> Result<Vec<Object<Secret>>> {
+        self.catalog.list(environment, page).await
+    }
+
+    pub async fn delete(&self, id: &str) -> Result<()> {
+        self.catalog.delete(id).await.map(drop)
+    }
+
+    /// Undoes [`Self::persist`]. A named secret stays.
+    pub(crate) async fn unpersist(&self, id: &str) -> Result<()> {
+        match self.catalog.get(id).await {
+            Ok(secret) if secret.name.is_none() => self.delete(id).await,
+            _ => Ok(()),
         }
     }
 

@@ -68,14 +68,14 @@ async fn transfer(
 async fn upload(server: &Server, hash: &ContentHash, body: Body) -> HttpResult<Response> {
     let uploaded = server
         .core
-        .images
+        .images()
         .upload(hash, body.into_data_stream().map_err(io::Error::other))
         .await?;
     Ok([(ETAG, format!("\"{}\"", uploaded.md5_hex))].into_response())
 }
 
 async fn download(server: &Server, hash: &ContentHash) -> HttpResult<Response> {
-    let file = server.core.images.open_file(hash).await?;
+    let file = server.core.images().open_file(hash).await?;
     let length = file
         .metadata()
         .ok()

@@ -4,8 +4,8 @@ use std::time::Duration;
 
 use futures::{Stream, StreamExt, TryStreamExt};
 use sandlot_core::Error;
-use sandlot_core::sandbox::Reason;
-use sandlot_core::search::Search;
+use sandlot_core::model::Reason;
+use sandlot_core::records::RecordFilter;
 use sandlot_proto::control::*;
 
 use crate::dashboard;
@@ -30,17 +30,17 @@ async fn advance_clock(call: Call, request: AdvanceClockRequest) -> RpcResult<()
     let step = step.filter(|step| *step <= LONGEST_MOVE).ok_or_else(|| {
         RpcError::invalid("The clock moves only forward, and by at most 10 years at a time.")
     })?;
-    call.core().clock.advance(step).await;
+    call.core().clock().advance(step).await;
     Ok(())
 }
 
 async fn load_faults(call: Call, request: LoadFaultsRequest) -> RpcResult<LoadFaultsResponse> {
-    let rules = call.core().faults.load(&request.toml)? as u64;
+    let rules = call.core().faults().load(&request.toml)? as u64;
     Ok(LoadFaultsResponse { rules })
 }
 
 async fn list_faults(call: Call, (): ()) -> RpcResult<ListFaultsResponse> {
-    let listed = call.core().faults.list().into_iter();
+    let listed = call.core().faults().list().into_iter();
     let rules = listed.map(|listed| list_faults_response::Rule {
         toml: listed.rule,
         fired: listed.fired,
@@ -51,24 +51,18 @@ async fn list_faults(call: Call, (): ()) -> RpcResult<ListFaultsResponse> {
 }
 
 async fn clear_faults(call: Call, (): ()) -> RpcResult<()> {
-    call.core().faults.clear();
+    call.core().faults().clear();
     Ok(())
 }
 
 async fn kill(call: Call, request: KillRequest) -> RpcResult<()> {
     let reason = request.reason.parse::<Reason>();
     let reason = reason.map_err(|error| RpcError::invalid(error.to_string()))?;
-    let mut named = call.core().sandboxes.running();
-    named.retain(|sandbox| sandbox.labels().name.as_ref() == Some(&request.sandbox));
-    let sandbox = match &named[..] {
-        [] => call.sandbox(&request.sandbox).await?,
-        [only] => only.clone(),
-        _ => {
-            return Err(RpcError::invalid(
-                "Sandboxes of several apps have that name. Give the id, which `sandlot ps` shows.",
-            ));
-        }
-    };
+    let sandbox = call
+        .core()
+        .sandboxes()
+        .by_id_or_name(&request.sandbox)
+        .await?;
     Ok(sandbox.inject(reason).await?)
 }
 
@@ -76,14 +70,20 @@ async fn list_records(
     call: Call,
     request: ListRecordsRequest,
 ) -> RpcResult<impl Stream<Item = RpcResult<StoredRecord>>> {
-    let search = Search {
+    let filter = RecordFilter {
         sandbox: request.sandbox,
         running_only: request.running_only,
+        ..RecordFilter::default()
     };
-    let records = call.core().search(search).await?.map(|record| {
-        let json = serde_json::to_vec(&record?)?.into();
-        Ok::<_, Error>(StoredRecord { json })
-    });
+    let records = call
+        .core()
+        .sandboxes()
+        .search_all(filter)
+        .await?
+        .map(|record| {
+            let json = serde_json::to_vec(&record?)?.into();
+            Ok::<_, Error>(StoredRecord { json })
+        });
     Ok(records.err_into())
 }
 

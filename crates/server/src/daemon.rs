@@ -41,7 +41,7 @@ impl Daemon {
             address.set_ip(Ipv4Addr::LOCALHOST.into());
         }
         let core = Core::open(config, address.port()).await?;
-        let client_env = match core.network.client_env() {
+        let client_env = match core.network().client_env() {
             Ok(variables) => variables,
             Err(error) => {
                 core.shutdown().await;
@@ -57,7 +57,7 @@ impl Daemon {
             ("MODAL_TOKEN_SECRET", tokens.secret.clone()),
             // The SDK then uploads itself for its functions, and sandlot need not fetch it.
             ("MODAL_SYNC_ENTRYPOINT", "1".to_owned()),
-            ("SANDLOT_HOME", core.config.home.display().to_string()),
+            ("SANDLOT_HOME", core.config().home.display().to_string()),
             (
                 "SANDLOT_GATEWAY_URL",
                 format!("{url}/gateway/{}", tokens.derive(Scope::Gateway)),
@@ -76,7 +76,7 @@ impl Daemon {
             closed: CancellationToken::new(),
         });
         let launcher = rpc::functions::Launcher(Arc::downgrade(&server));
-        server.core.functions.set_api(Arc::new(launcher));
+        server.core.functions().set_api(Arc::new(launcher));
         tokio::spawn(transport::serve(
             listener,
             server.clone(),

@@ -4,8 +4,8 @@ use axum::Json;
 use axum::response::{IntoResponse, Response};
 use http::header::WWW_AUTHENTICATE;
 use http::{HeaderValue, StatusCode};
+use sandlot_core::Code;
 use sandlot_core::Error;
-use sandlot_core::faults::Code;
 use serde_json::json;
 
 pub(crate) type HttpResult<T> = Result<T, HttpError>;

@@ -11,11 +11,10 @@ use std::time::Duration;
 use anyhow::bail;
 use futures::stream::BoxStream;
 use futures::{StreamExt, TryStreamExt, future, stream};
-use sandlot_core::account::{Account, words};
 use sandlot_core::clock::unix_time;
 use sandlot_core::record::Record;
-use sandlot_core::search::Search;
-use sandlot_core::store::Records;
+use sandlot_core::records::{RecordFilter, Records};
+use sandlot_core::report::{SandboxReport, words};
 use sandlot_proto::control::{ListRecordsRequest, StoredRecord};
 
 use crate::control::{self, Control};
@@ -40,9 +39,9 @@ pub struct Ps {
 
 pub async fn ps(args: Ps) -> anyhow::Result<()> {
     let oldest = args.since.map_or(0.0, |it| unix_time() - it.as_secs_f64());
-    let search = Search {
-        sandbox: None,
+    let search = RecordFilter {
         running_only: !args.all,
+        ..RecordFilter::default()
     };
     let mut records = find(&args.home.path()?, search)
         .await?
@@ -53,7 +52,7 @@ pub async fn ps(args: Ps) -> anyhow::Result<()> {
         let mut separator = "";
         write!(out, "[")?;
         while let Some(record) = records.try_next().await? {
-            let account = serde_json::to_string(&Account::from(&record))?;
+            let account = serde_json::to_string(&SandboxReport::from(&record))?;
             write!(out, "{separator}{account}")?;
             separator = ",\n";
         }
@@ -85,7 +84,7 @@ fn row(record: &Record) -> [String; 9] {
     let (usage, ending) = (record.history.usage, record.status.result());
     let or_dash = |text: Option<String>| text.unwrap_or_else(|| "-".into());
     [
-        record.id.clone(),
+        record.id.to_string(),
         words::brief(&record.definition.app_name, 24),
         words::brief(&or_dash(record.labels.name.clone()), 24),
         record.status.phase.name().into(),
@@ -111,9 +110,9 @@ pub struct Explain {
 
 pub async fn explain(args: Explain) -> anyhow::Result<()> {
     let home = args.home.path()?;
-    let search = Search {
+    let search = RecordFilter {
         sandbox: args.sandbox.as_ref().map(|id| id.trim().to_owned()),
-        running_only: false,
+        ..RecordFilter::default()
     };
     let mut record = find(&home, search.clone()).await?.try_next().await?;
     if record.is_none() && args.sandbox.is_some() {
@@ -129,14 +128,14 @@ pub async fn explain(args: Explain) -> anyhow::Result<()> {
         );
     };
     let text = if args.json {
-        serde_json::to_string_pretty(&Account::from(&record))?
+        serde_json::to_string_pretty(&SandboxReport::from(&record))?
     } else {
         post_mortem::lines(&record).join("\n")
     };
     Ok(writeln!(io::stdout(), "{text}")?)
 }
 
-async fn find(home: &Path, search: Search) -> anyhow::Result<Found> {
+async fn find(home: &Path, search: RecordFilter) -> anyhow::Result<Found> {
     let request = ListRecordsRequest {
         sandbox: search.sandbox.clone(),
         running_only: search.running_only,
@@ -156,9 +155,9 @@ async fn find(home: &Path, search: Search) -> anyhow::Result<Found> {
     stored(home, search).await
 }
 
-async fn stored(home: &Path, search: Search) -> anyhow::Result<Found> {
+async fn stored(home: &Path, search: RecordFilter) -> anyhow::Result<Found> {
     Ok(match Records::open(home).await? {
-        Some(records) => records.search(search).err_into().boxed(),
+        Some(records) => records.stream(search).err_into().boxed(),
         None => stream::empty().boxed(),
     })
 }

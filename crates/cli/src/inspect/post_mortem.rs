@@ -1,9 +1,9 @@
 //! The text of `sandlot explain`.
 
-use sandlot_core::account::advice;
-use sandlot_core::account::words::{self, brief, cores, size, span, visible};
-use sandlot_core::process::Outcome;
+use sandlot_core::model::Outcome;
 use sandlot_core::record::{ProcessRecord, Record};
+use sandlot_core::report::advice;
+use sandlot_core::report::words::{self, brief, cores, size, span, visible};
 
 use super::{chart, table};
 

@@ -11,10 +11,9 @@ use parking_lot::Mutex;
 use sha2::{Digest, Sha256};
 
 use self::rule::Rule;
-pub use self::rule::{Code, Imposed, MAX_FILE_BYTES, Operation};
-use crate::account::words;
-use crate::record::Labels;
-use crate::sandbox::Reason;
+pub use self::rule::{Imposed, MAX_FILE_BYTES, Operation};
+use crate::model::{Labels, Reason};
+use crate::report::words;
 use crate::{Error, Result};
 
 const MAX_RULES: usize = 10_000;

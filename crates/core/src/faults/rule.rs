@@ -10,8 +10,8 @@ use serde::de::{DeserializeOwned, Error as _, IntoDeserializer};
 use serde::{Deserialize, Deserializer, Serialize};
 
 use super::Target;
-use crate::sandbox::{CORES, Reason};
-use crate::{Error, Result};
+use crate::model::{CORES, Reason};
+use crate::{Code, Error, Result};
 
 pub const MAX_FILE_BYTES: usize = 1 << 20;
 
@@ -27,29 +27,6 @@ pub enum Operation {
     ImageBuild,
     Snapshot,
     Volume,
-}
-
-/// gRPC's error codes, with their numbers.
-#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Code {
-    #[serde(alias = "canceled")]
-    Cancelled = 1,
-    Unknown,
-    InvalidArgument,
-    DeadlineExceeded,
-    NotFound,
-    AlreadyExists,
-    PermissionDenied,
-    ResourceExhausted,
-    FailedPrecondition,
-    Aborted,
-    OutOfRange,
-    Unimplemented,
-    Internal,
-    Unavailable,
-    DataLoss,
-    Unauthenticated,
 }
 
 /// Limits that a rule puts on a sandbox.

@@ -8,12 +8,13 @@ use sandlot_net::ContainerNetwork;
 use tokio_util::sync::CancellationToken;
 
 use super::schedule::{Schedule, State, Worker};
-use super::{Function, Input, Outcome, Pool, sdk};
+use super::{Function, Functions, Input, Outcome, Pool, sdk};
 use crate::clock::{Moment, fired};
-use crate::record::Parent;
-use crate::sandbox::{Ending, Reason, Sandbox, SandboxSpec};
+use crate::ids::SandboxId;
+use crate::model::{Ending, Parent, Reason, Role};
+use crate::sandbox::{Sandbox, SandboxSpec};
 use crate::secrets::Values;
-use crate::{Core, Error, Result, ids};
+use crate::{Error, Result};
 
 const ARGUMENTS_PATH: &str = "/__modal/container-arguments";
 /// What keeps a sandbox from being made, such as a full daemon, often passes.
@@ -27,7 +28,7 @@ pub struct Container {
     pub function: Arc<Function>,
     /// Cancelled once its sandbox has ended.
     pub ended: CancellationToken,
-    pub(super) core: Arc<Core>,
+    pub(super) functions: Arc<Functions>,
     pub(super) pool: Arc<Pool>,
 }
 
@@ -35,7 +36,7 @@ impl Container {
     /// What the sandboxes that it creates record of it.
     pub fn as_parent(&self) -> Parent {
         Parent {
-            sandbox_id: self.sandbox_id.clone(),
+            sandbox_id: self.sandbox_id.as_str().into(),
             block_network: self.function.block_network,
         }
     }
@@ -90,7 +91,7 @@ impl Container {
     }
 
     fn tell<T>(&self, event: impl FnOnce(&mut Schedule, &str, Moment) -> T) -> T {
-        self.pool.change(&self.core, |schedule, now| {
+        self.pool.change(&self.functions, |schedule, now| {
             event(schedule, &self.sandbox_id, now)
         })
     }
@@ -128,21 +129,22 @@ impl Container {
     }
 
     async fn launch(&self) -> Result<Arc<Sandbox>> {
-        let (core, function) = (&self.core, &self.function);
-        let api = core.functions.api()?;
+        let (functions, function) = (&self.functions, &self.function);
+        let api = functions.api()?;
         let (mut spec, arguments) = api
-            .describe(function, &ids::task_of(&self.sandbox_id))
+            .describe(function, &SandboxId::parse(&self.sandbox_id).task_id())
             .await?;
-        let image = core.images.get(&function.image_id).await?;
+        let image = functions.images.get(&function.image_id).await?;
         let mut variables = Values::from_iter(image.config.env.clone());
-        variables.extend(core.network.settings(&spec.egress, true).await?.env);
+        variables.extend(functions.network.settings(&spec.egress, true).await?.env);
         variables.extend(
-            core.secrets
+            functions
+                .secrets
                 .resolve(spec.container.variables.clone())
                 .await?
                 .values,
         );
-        let environment = core.apps.running(&function.app_id).await?.environment;
+        let environment = functions.apps.running(&function.app_id).await?.environment;
 
         let container = &mut spec.container;
         container
@@ -153,7 +155,7 @@ impl Container {
             .into();
         container.workdir = Some(image.config.workdir.clone().unwrap_or("/root".into()));
         container.files.push((ARGUMENTS_PATH.into(), arguments));
-        sdk::add_to(container, &image, sdk::prepare(core, function).await?);
+        sdk::add_to(container, &image, sdk::prepare(functions, function).await?);
         spec.labels
             .tags
             .insert("function".into(), function.name.clone());
@@ -179,13 +181,13 @@ impl Container {
             Ok(own)
         };
         let spec = SandboxSpec {
-            id: self.sandbox_id.clone(),
-            app_id: function.app_id.clone(),
-            function_id: Some(function.id.clone()),
+            id: self.sandbox_id.as_str().into(),
+            app_id: function.app_id.as_str().into(),
+            role: Role::Function(function.id.as_str().into()),
             before_start: Some(Box::new(|link| before_start(link).boxed())),
             ..spec
         };
-        let created = core.create_sandbox(spec).await?;
+        let created = functions.sandboxes.create(spec).await?;
         // Whoever built the image has been told of its stand-ins.
         let warnings = created
             .warnings
@@ -199,7 +201,7 @@ impl Container {
     async fn supervise(&self, sandbox: &Sandbox) -> Ending {
         let mut deadline = None;
         loop {
-            let timer = deadline.map(|deadline| self.core.clock.at(deadline));
+            let timer = deadline.map(|deadline| self.functions.clock.at(deadline));
             let moved =
                 self.until(move |worker| (worker.deadline != deadline).then_some(worker.deadline));
             tokio::select! {

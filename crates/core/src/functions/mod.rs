@@ -13,6 +13,8 @@ use std::sync::{Arc, OnceLock};
 use bytes::Bytes;
 use futures::future::BoxFuture;
 use parking_lot::Mutex;
+use sandlot_image::Images;
+use sandlot_net::Network;
 use tokio::net::TcpListener;
 use tokio_util::sync::CancellationToken;
 
@@ -21,10 +23,13 @@ pub use self::container::Container;
 pub use self::definition::{Function, Limits, MAX_CONTAINERS, Retries};
 use self::schedule::Schedule;
 pub use self::sdk::release_mount;
-use crate::clock::Moment;
-use crate::sandbox::{Ending, Reason, SandboxSpec};
+use crate::apps::Apps;
+use crate::clock::{Clock, Moment};
+use crate::model::{Ending, Reason};
+use crate::sandbox::{Context, SandboxSpec, Sandboxes};
+use crate::secrets::Secrets;
 use crate::store::{Catalog, Store};
-use crate::{Core, Error, Result};
+use crate::{Error, Result};
 
 /// What containers need from the side that knows the wire.
 pub trait Api: Send + Sync {
@@ -41,6 +46,13 @@ pub trait Api: Send + Sync {
 }
 
 pub struct Functions {
+    apps: Arc<Apps>,
+    secrets: Arc<Secrets>,
+    images: Images,
+    network: Network,
+    sandboxes: Sandboxes,
+    clock: Clock,
+    stopping: CancellationToken,
     /// Those of deployed apps.
     catalog: Catalog<Function>,
     /// Definitions take effect when their app is published, so a failed deploy changes nothing.
@@ -53,8 +65,15 @@ pub struct Functions {
 }
 
 impl Functions {
-    pub(crate) fn new(store: Store) -> Self {
+    pub(crate) fn new(store: Store, context: &Context, sandboxes: Sandboxes) -> Self {
         Self {
+            apps: context.apps.clone(),
+            secrets: context.secrets.clone(),
+            images: context.images.clone(),
+            network: context.network.clone(),
+            clock: context.clock.clone(),
+            stopping: context.stopping.clone(),
+            sandboxes,
             catalog: Catalog::new(store),
             staged: Mutex::default(),
             pools: Mutex::default(),
@@ -99,18 +118,18 @@ impl Pool {
 
     fn change<T>(
         self: &Arc<Self>,
-        core: &Arc<Core>,
+        functions: &Arc<Functions>,
         event: impl FnOnce(&mut Schedule, Moment) -> T,
     ) -> T {
         let mut schedule = self.0.lock();
-        let now = core.clock.now();
+        let now = functions.clock.now();
         let answer = event(&mut schedule, now);
-        self.settle(core, &mut schedule, now);
+        self.settle(functions, &mut schedule, now);
         answer
     }
 
-    fn settle(self: &Arc<Self>, core: &Arc<Core>, schedule: &mut Schedule, now: Moment) {
-        if core.stopping.is_cancelled() {
+    fn settle(self: &Arc<Self>, functions: &Arc<Functions>, schedule: &mut Schedule, now: Moment) {
+        if functions.stopping.is_cancelled() {
             schedule.close("The sandlot daemon stopped.", now);
         }
         let orders = schedule.settle(now);
@@ -119,22 +138,23 @@ impl Pool {
                 sandbox_id,
                 function: schedule.function().clone(),
                 ended: CancellationToken::new(),
-                core: core.clone(),
+                functions: functions.clone(),
                 pool: self.clone(),
             };
             tokio::spawn(container.run());
         }
         for moment in orders.alarms {
-            let (pool, core, timer) = (self.clone(), core.clone(), core.clock.at(moment));
+            let (pool, functions, timer) =
+                (self.clone(), functions.clone(), functions.clock.at(moment));
             tokio::spawn(async move {
-                let _hold = core.stopping.run_until_cancelled(timer.fired()).await;
-                pool.settle(&core, &mut pool.0.lock(), core.clock.now());
+                let _hold = functions.stopping.run_until_cancelled(timer.fired()).await;
+                pool.settle(&functions, &mut pool.0.lock(), functions.clock.now());
             });
         }
     }
 }
 
-impl Core {
+impl Functions {
     /// Starts a call with its first inputs, by index, and returns their ids too.
     pub async fn call_function(
         self: &Arc<Self>,
@@ -148,7 +168,7 @@ impl Core {
         let depth = outer.map_or(0, |depth| depth.saturating_add(1));
         let call = Call::new(&pool.function(), invocation, depth);
         let ids = pool.change(self, |schedule, _| schedule.admit(&call, inputs))?;
-        self.functions.calls.lock().add(&call);
+        self.calls.lock().add(&call);
         Ok((call, ids))
     }
 
@@ -157,14 +177,14 @@ impl Core {
         call_id: &str,
         inputs: Vec<(i32, Bytes)>,
     ) -> Result<Vec<String>> {
-        let call = self.functions.call(call_id)?;
+        let call = self.call(call_id)?;
         let pool = self.current_pool(&call.function_id).await?;
         pool.change(self, |schedule, _| schedule.admit(&call, inputs))
     }
 
     pub async fn cancel_call(self: &Arc<Self>, call_id: &str, end_containers: bool) -> Result<()> {
-        let call = self.functions.call(call_id)?;
-        let Some(pool) = self.functions.pool(&call.function_id) else {
+        let call = self.call(call_id)?;
+        let Some(pool) = self.pool(&call.function_id) else {
             return Ok(());
         };
         let to_end = pool.change(self, |schedule, now| {
@@ -183,7 +203,7 @@ impl Core {
         });
         for id in to_end {
             let ending = Ending::new(Reason::UserTerminated).because("its call was cancelled");
-            self.sandbox(&id).await?.end(ending);
+            self.sandboxes.get(&id).await?.end(ending);
         }
         Ok(())
     }

@@ -6,14 +6,14 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 
 use super::schedule::Schedule;
-use super::{Function, Pool, sdk};
+use super::{Function, Functions, Pool, sdk};
 use crate::apps::{App, AppState};
 use crate::store::Object;
 use crate::tags::{self, Tags};
 use crate::text::quoted;
-use crate::{Core, Error, Result};
+use crate::{Error, Result};
 
-impl Core {
+impl Functions {
     /// Readies the function's image, and keeps the definition until its app is published.
     pub async fn define_function(&self, function: Function) -> Result<()> {
         self.apps.running(&function.app_id).await?;
@@ -21,15 +21,9 @@ impl Core {
         let stored = self.stored_function(&function.id).await?;
         if stored.is_some_and(|known| is_foreign(&known))
             || self
-                .functions
                 .pool(&function.id)
                 .is_some_and(|pool| is_foreign(&pool.function()))
-            || self
-                .functions
-                .staged
-                .lock()
-                .get(&function.id)
-                .is_some_and(is_foreign)
+            || self.staged.lock().get(&function.id).is_some_and(is_foreign)
         {
             return Err(Error::Invalid(format!(
                 "Function {} belongs to another app.",
@@ -37,10 +31,7 @@ impl Core {
             )));
         }
         sdk::prepare(self, &function).await?;
-        self.functions
-            .staged
-            .lock()
-            .insert(function.id.clone(), function);
+        self.staged.lock().insert(function.id.clone(), function);
         Ok(())
     }
 
@@ -83,7 +74,7 @@ impl Core {
     }
 
     /// Fails the calls of an app that has stopped, and forgets its functions.
-    pub(crate) async fn stop_functions(self: &Arc<Self>, app: &Object<App>) -> Result<()> {
+    pub(crate) async fn stop(self: &Arc<Self>, app: &Object<App>) -> Result<()> {
         self.take_staged(&app.id);
         let ids = app.body.functions.values().cloned().collect();
         self.remove_functions(app, ids, "The function's app was stopped.")
@@ -93,7 +84,7 @@ impl Core {
     /// The functions of deployed apps, each with the ids of the images that it runs on.
     pub async fn deployed_functions(&self) -> Result<Vec<(Function, Vec<String>)>> {
         let mut deployed = Vec::new();
-        for Object { body: function, .. } in self.functions.catalog.all().await? {
+        for Object { body: function, .. } in self.catalog.all().await? {
             let mut images = sdk::fetched_parts(self, &function).await?;
             images.push(function.image_id.clone());
             deployed.push((function, images));
@@ -112,7 +103,7 @@ impl Core {
         app: &str,
         name: &str,
     ) -> Result<Arc<Function>> {
-        let found = self.apps.catalog.named(environment, app).await?;
+        let found = self.apps.named(environment, app).await?;
         let id = found.body.functions.get(name).ok_or_else(|| {
             Error::NotFound(format!("App '{app}' has no function '{name:.200}'."))
         })?;
@@ -121,7 +112,7 @@ impl Core {
 
     /// Another daemon of the home may have deployed or stopped the app since the last call.
     pub(super) async fn current_pool(self: &Arc<Self>, id: &str) -> Result<Arc<Pool>> {
-        if let Some(pool) = self.functions.pool(id) {
+        if let Some(pool) = self.pool(id) {
             let function = pool.function();
             if self.apps.running(&function.app_id).await?.body.version <= function.app_version {
                 return Ok(pool);
@@ -135,7 +126,7 @@ impl Core {
         })?;
         self.apps.running(&function.app_id).await?;
         let is_as_new = |pool: &Arc<Pool>| pool.function().app_version >= function.app_version;
-        let pool = self.functions.pool(id).filter(is_as_new);
+        let pool = self.pool(id).filter(is_as_new);
         Ok(pool.unwrap_or_else(|| self.install(function)))
     }
 
@@ -143,7 +134,6 @@ impl Core {
         let function = Arc::new(function);
         let new = || Arc::new(Pool(Mutex::new(Schedule::new(function.clone()))));
         let pool = self
-            .functions
             .pools
             .lock()
             .entry(function.id.clone())
@@ -154,13 +144,13 @@ impl Core {
     }
 
     fn take_staged(&self, app_id: &str) -> Vec<Function> {
-        let mut staged = self.functions.staged.lock();
+        let mut staged = self.staged.lock();
         let own = staged.extract_if(|_, function| function.app_id == app_id);
         own.map(|(_, function)| function).collect()
     }
 
     async fn stored_function(&self, id: &str) -> Result<Option<Function>> {
-        match self.functions.catalog.get(id).await {
+        match self.catalog.get(id).await {
             Err(Error::NotFound(_)) => Ok(None),
             found => Ok(Some(found?.body)),
         }
@@ -175,7 +165,7 @@ impl Core {
             id: function.id.clone(),
             ..Object::new(environment, None, function.clone())
         };
-        self.functions.catalog.put(object).await?;
+        self.catalog.put(object).await?;
         self.drop_unused_secrets(old.map(|old| old.secret_ids).unwrap_or_default())
             .await
     }
@@ -188,18 +178,14 @@ impl Core {
     ) -> Result<()> {
         let is_own = |function: &Function| function.app_id == app.id;
         for id in ids {
-            if let Some(pool) = self
-                .functions
-                .pool(&id)
-                .filter(|pool| is_own(&pool.function()))
-            {
-                self.functions.pools.lock().remove(&id);
+            if let Some(pool) = self.pool(&id).filter(|pool| is_own(&pool.function())) {
+                self.pools.lock().remove(&id);
                 pool.change(self, |schedule, now| schedule.close(why, now));
             }
             if app.body.state == AppState::Deployed
                 && let Some(stored) = self.stored_function(&id).await?.filter(is_own)
             {
-                self.functions.catalog.delete(&id).await?;
+                self.catalog.delete(&id).await?;
                 self.drop_unused_secrets(stored.secret_ids).await?;
             }
         }
@@ -209,7 +195,7 @@ impl Core {
     /// A nameless secret is on the disk only for as long as a deployed function has it.
     async fn drop_unused_secrets(&self, mut ids: Vec<String>) -> Result<()> {
         if !ids.is_empty() {
-            let functions = self.functions.catalog.all().await?;
+            let functions = self.catalog.all().await?;
             ids.retain(|id| {
                 !functions
                     .iter()
@@ -217,15 +203,7 @@ impl Core {
             });
         }
         for id in ids {
-            if self
-                .secrets
-                .catalog
-                .get(&id)
-                .await
-                .is_ok_and(|secret| secret.name.is_none())
-            {
-                self.secrets.catalog.delete(&id).await?;
-            }
+            self.secrets.unpersist(&id).await?;
         }
         Ok(())
     }

@@ -2,9 +2,9 @@
 
 use sandlot_image::{BuildRequest, Image};
 
-use super::Function;
+use super::{Function, Functions};
 use crate::sandbox::ContainerSpec;
-use crate::{Core, Error, Result};
+use crate::{Error, Result};
 
 const DEPENDENCIES: &str = include_str!("../../../../images/function/dependencies.Dockerfile");
 const PINS: &[u8] = include_bytes!("../../../../images/function/requirements.txt");
@@ -34,7 +34,7 @@ fn is_version(text: &str) -> bool {
     (1..=32).contains(&text.len()) && text.chars().all(|c| c.is_ascii_alphanumeric() || c == '.')
 }
 
-impl Core {
+impl Functions {
     /// Which of a function's mounts holds the SDK.
     pub async fn sdk_mount(&self, mount_ids: &[String]) -> Result<String> {
         for id in mount_ids {
@@ -56,7 +56,7 @@ impl Core {
 }
 
 /// The function's image, with the SDK, its dependencies and their bytecode on top.
-pub(super) async fn prepare(core: &Core, function: &Function) -> Result<Image> {
+pub(super) async fn prepare(functions: &Functions, function: &Function) -> Result<Image> {
     let mut request = BuildRequest {
         dockerfile: INSTALL.to_owned(),
         ..BuildRequest::default()
@@ -66,13 +66,13 @@ pub(super) async fn prepare(core: &Core, function: &Function) -> Result<Image> {
         .insert("function".into(), function.image_id.clone());
     request
         .bases
-        .insert("dependencies".into(), dependencies(core).await?);
+        .insert("dependencies".into(), dependencies(functions).await?);
     let sdk = match release_of(&function.sdk_mount_id) {
-        Some(version) => release(core, version).await?,
-        None => uploaded(core, &function.sdk_mount_id).await?,
+        Some(version) => release(functions, version).await?,
+        None => uploaded(functions, &function.sdk_mount_id).await?,
     };
     request.bases.insert("sdk".into(), sdk.id.clone());
-    build(core, request).await?.map_err(|cause| {
+    build(functions, request).await?.map_err(|cause| {
         Error::Invalid(format!(
             "The image of function {} must have `python` on its PATH; add_python= gives it one. \
              Installing Modal's SDK in it failed: {cause}",
@@ -94,11 +94,19 @@ pub(super) fn add_to(container: &mut ContainerSpec, image: &Image, mut prepared:
 }
 
 /// The parts of [`prepare`] that could not be made again without the network, by image id.
-pub(super) async fn fetched_parts(core: &Core, function: &Function) -> Result<Vec<String>> {
+pub(super) async fn fetched_parts(
+    functions: &Functions,
+    function: &Function,
+) -> Result<Vec<String>> {
     let release = release_of(&function.sdk_mount_id).map(release_request);
     let mut ids = Vec::new();
     for request in release.into_iter().chain([dependencies_request()]) {
-        match core.images.cached_for(request).await.map_err(Error::from) {
+        match functions
+            .images
+            .cached_for(request)
+            .await
+            .map_err(Error::from)
+        {
             Err(Error::NotFound(_)) => {}
             found => ids.extend(found?),
         }
@@ -123,14 +131,14 @@ fn release_request(version: &str) -> BuildRequest {
 }
 
 /// The image's id, which is looked for again only if it has been pruned.
-async fn dependencies(core: &Core) -> Result<String> {
-    let mut known = core.functions.dependencies.lock().await;
+async fn dependencies(functions: &Functions) -> Result<String> {
+    let mut known = functions.dependencies.lock().await;
     if let Some(id) = &*known
-        && core.images.get(id).await.is_ok()
+        && functions.images.get(id).await.is_ok()
     {
         return Ok(id.clone());
     }
-    let image = build(core, dependencies_request()).await?.map_err(|cause| {
+    let image = build(functions, dependencies_request()).await?.map_err(|cause| {
         Error::Failed(format!(
             "Functions need the packages that Modal's SDK imports, which sandlot fetches once. Run \
              one with the network, or bring them with `sandlot image load`. Fetching failed: {cause}"
@@ -139,8 +147,8 @@ async fn dependencies(core: &Core) -> Result<String> {
     Ok(known.insert(image.id).clone())
 }
 
-async fn release(core: &Core, version: &str) -> Result<Image> {
-    build(core, release_request(version)).await?.map_err(|cause| {
+async fn release(functions: &Functions, version: &str) -> Result<Image> {
+    build(functions, release_request(version)).await?.map_err(|cause| {
         Error::Failed(format!(
             "Set MODAL_SYNC_ENTRYPOINT=1, as `sandlot run` and `sandlot env` do, so that the SDK \
              uploads itself. Without it sandlot fetches modal {version}, which failed: {cause}"
@@ -148,22 +156,22 @@ async fn release(core: &Core, version: &str) -> Result<Image> {
     })
 }
 
-async fn uploaded(core: &Core, mount_id: &str) -> Result<Image> {
+async fn uploaded(functions: &Functions, mount_id: &str) -> Result<Image> {
     let request = BuildRequest {
         dockerfile: "FROM scratch\nCOPY pkg /pkg\n".to_owned(),
         context_mount: Some(mount_id.to_owned()),
         ..BuildRequest::default()
     };
-    build(core, request)
+    build(functions, request)
         .await?
         .map_err(Error::during("storing the caller's SDK"))
 }
 
 /// The inner error is why a build failed.
-async fn build(core: &Core, request: BuildRequest) -> Result<Result<Image, String>> {
-    let started = core.images.build(request).await?;
+async fn build(functions: &Functions, request: BuildRequest) -> Result<Result<Image, String>> {
+    let started = functions.images.build(request).await?;
     let mut outcome = started.outcome;
-    if let (None, Some(log)) = (&outcome, core.images.build_log(&started.id)) {
+    if let (None, Some(log)) = (&outcome, functions.images.build_log(&started.id)) {
         let mut position = 0;
         while outcome.is_none() {
             let update = log.read(position).await;
@@ -172,7 +180,7 @@ async fn build(core: &Core, request: BuildRequest) -> Result<Result<Image, Strin
     }
     match outcome {
         Some(Err(cause)) => Ok(Err(cause)),
-        _ => Ok(Ok(core.images.get(&started.id).await?)),
+        _ => Ok(Ok(functions.images.get(&started.id).await?)),
     }
 }
 

@@ -8,7 +8,6 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
-use serde::{Deserialize, Serialize};
 use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 
@@ -18,8 +17,10 @@ use self::spool::Writer;
 pub use self::spool::{Reader, Spool};
 use self::stdin::{Stdin, WriteError};
 use crate::clock::unix_time;
-use crate::logs::{Logs, Origin, Stream};
+use crate::ids::ExecId;
+use crate::logs::{Logs, Origin};
 use crate::mask::Mask;
+use crate::model::{Outcome, Stream, is_filesystem_call};
 use crate::record::ProcessRecord;
 use crate::{Error, Result};
 
@@ -27,45 +28,34 @@ use crate::{Error, Result};
 const EXIT_AFTER_BROKEN_PIPE: Duration = Duration::from_secs(5);
 const RECORDED_ARGUMENT_BYTES: usize = 16 << 10;
 
-#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Outcome {
-    Code(i32),
-    Signal(i32),
-    /// Killed at its own timeout.
-    TimedOut,
-    /// Its sandbox ended under it.
-    Interrupted,
-}
-
-impl Outcome {
-    /// As a shell would show it.
-    pub fn exit_code(self) -> i32 {
-        match self {
-            Self::Code(code) => code,
-            Self::Signal(signal) => 128 + signal,
-            Self::TimedOut | Self::Interrupted => 137,
-        }
-    }
-}
-
 #[derive(Debug, Default, Clone, Copy, PartialEq)]
 pub enum Capture {
     #[default]
     Keep,
     /// So many bytes are kept, and the rest is discarded.
     First(u64),
+    /// No client can read it, so it is kept only for the record and counts towards no limit.
+    ForRecord,
     Discard,
 }
 
-#[derive(Default, Clone, Copy)]
+/// Two of these differ if the process's record has changed between them.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) struct Revision {
+    progress: Progress,
+    waited: bool,
+    stdin_bytes: u64,
+    streams: [(u64, bool, bool); 2],
+}
+
+#[derive(Default, Clone, Copy, PartialEq)]
 struct Progress {
     started_at: Option<f64>,
     end: Option<(f64, Outcome)>,
 }
 
 /// Where a started process's output goes.
-pub(crate) struct Outlets {
+pub(crate) struct Sinks {
     pub space: Arc<SpoolSpace>,
     pub stdout: Capture,
     pub stderr: Capture,
@@ -73,7 +63,9 @@ pub(crate) struct Outlets {
 }
 
 pub struct Process {
-    pub id: String,
+    pub id: ExecId,
+    /// Counts a sandbox's commands from 1. Main processes and calls of `sb.filesystem` have none.
+    pub(crate) number: Option<u64>,
     pub stdout: Arc<Spool>,
     pub stderr: Arc<Spool>,
     /// Already masked, and cut to the recorded length.
@@ -89,7 +81,7 @@ pub struct Process {
 
 impl Process {
     pub(crate) fn new(
-        id: String,
+        id: ExecId,
         argv: &[String],
         container: Option<String>,
         mask: Arc<Mask>,
@@ -108,6 +100,7 @@ impl Process {
         };
         Self {
             id,
+            number: None,
             stdout: Arc::default(),
             stderr: Arc::default(),
             argv: argv
@@ -137,6 +130,7 @@ impl Process {
                 started_at: record.started_at,
                 end: Some(end),
             }),
+            number: record.number,
             argv: record.argv.clone(),
             received_at: record.received_at,
             waited: AtomicBool::new(record.waited),
@@ -153,25 +147,23 @@ impl Process {
     pub(crate) fn connect(
         &self,
         spawned: sandlot_runtime::Process,
-        outlets: Outlets,
+        sinks: Sinks,
     ) -> impl Future<Output = Result<()>> + use<> {
         let connected = self.stdin.connect(spawned.stdin, spawned.stderr.is_none());
-        for (spool, capture) in [
-            (&self.stdout, outlets.stdout),
-            (&self.stderr, outlets.stderr),
-        ] {
+        for (spool, capture) in [(&self.stdout, sinks.stdout), (&self.stderr, sinks.stderr)] {
             if capture == Capture::Discard {
                 spool.close();
             }
         }
         let drain = |source, spool: &Arc<Spool>, capture, stream| {
-            let writer = || Writer::new(spool.clone(), outlets.space.clone());
+            let writer = || Writer::new(spool.clone(), sinks.space.clone());
             let writer = match capture {
                 Capture::Keep => Some(writer()),
                 Capture::First(bytes) => Some(writer().keeping(bytes)),
+                Capture::ForRecord => Some(writer().for_record()),
                 Capture::Discard => None,
             };
-            let tap = outlets.logs.clone().map(|(logs, origin)| Tap {
+            let tap = sinks.logs.clone().map(|(logs, origin)| Tap {
                 logs,
                 origin,
                 stream,
@@ -188,10 +180,10 @@ impl Process {
         let stdout = drain(
             Some(spawned.stdout),
             &self.stdout,
-            outlets.stdout,
+            sinks.stdout,
             Stream::Stdout,
         );
-        let stderr = drain(spawned.stderr, &self.stderr, outlets.stderr, Stream::Stderr);
+        let stderr = drain(spawned.stderr, &self.stderr, sinks.stderr, Stream::Stderr);
         self.progress
             .send_modify(|progress| progress.started_at = Some(unix_time()));
         async move {
@@ -207,22 +199,17 @@ impl Process {
     }
 
     /// Ends a process that never ran, with what to show on its stderr.
-    pub(crate) async fn never_ran(
-        &self,
-        outcome: Outcome,
-        complaint: &str,
-        space: &Arc<SpoolSpace>,
-    ) {
+    pub(crate) async fn never_ran(&self, outcome: Outcome, message: &str, space: &Arc<SpoolSpace>) {
         self.stdout.close();
         let mut writer = Writer::new(self.stderr.clone(), space.clone());
-        if let Err(error) = writer.append(complaint.to_owned().into()).await {
+        if let Err(error) = writer.append(message.to_owned().into()).await {
             tracing::warn!("reporting why a command did not start: {error}");
         }
         drop(writer);
         self.finish(outcome);
     }
 
-    /// The first outcome stands.
+    /// Does nothing if it has an outcome already.
     pub(crate) fn finish(&self, outcome: Outcome) {
         self.stdin.disconnect();
         self.progress
@@ -254,7 +241,7 @@ impl Process {
     }
 
     pub(crate) fn is_filesystem_call(&self) -> bool {
-        crate::sandbox::is_filesystem_call(&self.argv)
+        is_filesystem_call(&self.argv)
     }
 
     pub(crate) fn finished_at(&self) -> Option<f64> {
@@ -315,11 +302,35 @@ impl Process {
         }
     }
 
-    pub(crate) fn record(&self, with_output: bool) -> ProcessRecord {
-        let mask = with_output.then_some(&*self.mask);
+    /// Notes which streams are still open, though it has exited. Returns whether any is.
+    pub(crate) fn mark_streams_held(&self) -> bool {
+        self.stdout.mark_held_if_open() | self.stderr.mark_held_if_open()
+    }
+
+    /// Waits until either stream has grown.
+    pub(crate) async fn more_output(&self) {
+        tokio::select! {
+            () = self.stdout.growth() => {}
+            () = self.stderr.growth() => {}
+        }
+    }
+
+    pub(crate) fn revision(&self) -> Revision {
+        Revision {
+            progress: *self.progress.borrow(),
+            waited: self.waited.load(Ordering::Relaxed),
+            stdin_bytes: self.stdin.status().0,
+            streams: [self.stdout.revision(), self.stderr.revision()],
+        }
+    }
+
+    pub(crate) fn record(&self) -> ProcessRecord {
+        // What `sb.filesystem` prints is the contents of files.
+        let mask = (!self.is_filesystem_call()).then_some(&*self.mask);
         let progress = *self.progress.borrow();
         ProcessRecord {
             id: self.id.clone(),
+            number: self.number,
             argv: self.argv.clone(),
             container: self.container.clone(),
             received_at: self.received_at,
@@ -333,9 +344,15 @@ impl Process {
         }
     }
 
-    /// Whether `record` holds all that a client has yet to learn.
-    pub(crate) fn is_spent(&self, record: &ProcessRecord) -> bool {
-        self.stdout.is_spent(&record.stdout) && self.stderr.is_spent(&record.stderr)
+    /// Whether its record holds all of its output that a client has yet to read.
+    pub(crate) fn is_whole_in_record(&self) -> bool {
+        let is_read = |spool: &Spool| spool.has_nothing_unread();
+        if is_read(&self.stdout) && is_read(&self.stderr) {
+            return true;
+        }
+        let record = self.record();
+        (is_read(&self.stdout) || record.stdout.whole)
+            && (is_read(&self.stderr) || record.stderr.whole)
     }
 
     pub(crate) fn release_read_output(&self) {

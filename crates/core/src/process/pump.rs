@@ -11,7 +11,8 @@ use tokio::io::Interest;
 use tokio_util::sync::CancellationToken;
 
 use super::spool::{CHUNK, HEAD, Writer};
-use crate::logs::{Logs, Origin, Stream};
+use crate::logs::{Logs, Origin};
+use crate::model::Stream;
 use crate::text::TextPieces;
 use crate::{Error, Result};
 

@@ -18,6 +18,7 @@ use crate::{Error, Result};
 /// Most commands print less than this, and never touch the disk.
 pub(super) const HEAD: usize = 8 << 10;
 pub(super) const CHUNK: usize = 512 << 10;
+const FOR_RECORD: u64 = 16 << 20;
 const RECORDED: usize = 2 << 10;
 // Whatever of a secret reaches into the record is then hidden, and found whole in the tail.
 const _: () = assert!(RECORDED <= HIDDEN_END && RECORDED + HIDDEN_END <= HEAD);
@@ -79,6 +80,7 @@ pub struct Spool {
     state: watch::Sender<State>,
     was_read: AtomicBool,
     was_read_to_end: AtomicBool,
+    was_held_open: AtomicBool,
 }
 
 impl Spool {
@@ -97,6 +99,8 @@ impl Spool {
         };
         Self {
             state: watch::Sender::new(state),
+            was_read: record.read.into(),
+            was_held_open: record.held_open.into(),
             ..Self::default()
         }
     }
@@ -118,9 +122,29 @@ impl Spool {
         self.state.send_modify(|state| state.closed = true);
     }
 
-    /// Whether its record could stand in for it: nothing is left that a reader has not had.
-    pub(super) fn is_spent(&self, record: &OutputRecord) -> bool {
-        record.whole || self.was_read_to_end.load(Ordering::Relaxed)
+    pub(super) fn has_nothing_unread(&self) -> bool {
+        self.bytes() == 0 || self.was_read_to_end.load(Ordering::Relaxed)
+    }
+
+    pub(super) fn mark_held_if_open(&self) -> bool {
+        let is_open = !self.state.borrow().closed;
+        self.was_held_open.store(is_open, Ordering::Relaxed);
+        is_open
+    }
+
+    pub(super) async fn growth(&self) {
+        let (length, mut updates) = (self.bytes(), self.state.subscribe());
+        drop(updates.wait_for(|state| state.length > length).await);
+    }
+
+    /// The parts of its record that can change.
+    pub(super) fn revision(&self) -> (u64, bool, bool) {
+        let is_set = |flag: &AtomicBool| flag.load(Ordering::Relaxed);
+        (
+            self.bytes(),
+            is_set(&self.was_read),
+            is_set(&self.was_held_open),
+        )
     }
 
     /// Gives the disk space of a stream that was read to its end back.
@@ -146,6 +170,7 @@ impl Spool {
             read: self.was_read.load(Ordering::Relaxed),
             end,
             whole,
+            held_open: self.was_held_open.load(Ordering::Relaxed),
         }
     }
 }
@@ -156,6 +181,8 @@ pub(super) struct Writer {
     space: Arc<SpoolSpace>,
     file: Option<(Arc<SpoolFile>, File)>,
     most: u64,
+    /// Past this length, only the tail in memory is kept.
+    most_in_file: u64,
 }
 
 impl Writer {
@@ -165,12 +192,20 @@ impl Writer {
             space,
             file: None,
             most: u64::MAX,
+            most_in_file: u64::MAX,
         }
     }
 
     /// Drops what comes after so many bytes.
     pub fn keeping(mut self, most: u64) -> Self {
         self.most = most;
+        self
+    }
+
+    /// Keeps the start in a space of its own, and of the rest only the tail.
+    pub fn for_record(mut self) -> Self {
+        self.space = SpoolSpace::new(self.space.folder.clone(), u64::MAX);
+        self.most_in_file = FOR_RECORD;
         self
     }
 
@@ -186,7 +221,7 @@ impl Writer {
         );
         let room = HEAD - self.spool.state.borrow().head.len();
         let for_file = data.slice(room.min(data.len())..);
-        if !for_file.is_empty() {
+        if !for_file.is_empty() && self.spool.bytes() < self.most_in_file {
             self.spill(for_file).await?;
         }
         self.spool.state.send_modify(|state| {

@@ -4,95 +4,94 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use sandlot_image::{Image, Layers};
-use sandlot_net::ContainerSettings;
-use sandlot_runtime::{DEFAULT_PATH, ProcessSpec, SpawnError};
+use sandlot_net::{ContainerNetwork, ContainerSettings};
+use sandlot_parity::Difference;
+use sandlot_runtime::{ProcessSpec, SpawnError};
+use tokio::sync::RwLock;
 
-use super::{ContainerSpec, Terminal};
+use super::variables::Platform;
+use super::{ContainerSpec, Context, Terminal};
+use crate::ids::SidecarId;
 use crate::mask::Mask;
+use crate::model::Ending;
+use crate::record::Attempt;
 use crate::secrets::Values;
 use crate::volumes::Mounted;
-use crate::{Core, Result};
+use crate::{Error, Result};
+
+/// What exists of a sandbox only while it runs.
+pub(super) struct Live {
+    pub runtime: sandlot_runtime::Sandbox,
+    pub network: Arc<ContainerNetwork>,
+    pub main: Arc<Container>,
+    /// Work on its files holds this shared, and their removal waits for it.
+    pub files_in_use: RwLock<()>,
+}
+
+impl Live {
+    /// The connections that it has tried so far.
+    pub fn attempts(&self) -> Vec<Attempt> {
+        self.network.attempts()
+    }
+}
 
 /// A container's spec with its ids looked up. It keeps what it names from being pruned.
-pub(super) struct Blueprint {
+pub(super) struct ContainerConfig {
     pub image: Image,
     /// The user's local files, which belong in a snapshot.
     pub local_files: Layers,
     pub volumes: Mounted,
     pub argv: Vec<String>,
     pub env: Values,
+    pub workdir: String,
     pub mask: Arc<Mask>,
-    workdir: String,
+    /// What would be otherwise on Modal.
+    pub differences: Vec<Difference>,
     terminal: Option<Terminal>,
     overlays: Vec<Image>,
     files: Vec<(String, Vec<u8>)>,
 }
 
-impl Blueprint {
-    pub async fn draw(
-        core: &Core,
+impl ContainerConfig {
+    pub async fn resolve(
+        context: &Context,
         spec: ContainerSpec,
         network: ContainerSettings,
+        platform: Platform<'_>,
     ) -> Result<Self> {
         spec.check()?;
-        let image = core.images.get(&spec.image_id).await?;
-        let variables = core.secrets.resolve(spec.variables).await?;
+        let image = context.images.get(&spec.image_id).await?;
+        let variables = context.secrets.resolve(spec.variables).await?;
         let config = &image.config;
-        let command = if spec.command.is_empty() {
-            config.cmd.clone()
-        } else {
-            spec.command
-        };
-        let mut env: Values = config.env.iter().cloned().chain(network.env).collect();
-        env.extend(variables.values);
-        let workdir = spec
-            .workdir
-            .or(config.workdir.clone())
-            .unwrap_or_else(|| "/".into());
-        let mut blueprint = Self {
-            local_files: core.images.mount_layers(&image, &spec.mount_ids).await?,
-            volumes: core.volumes.mount(&spec.volumes).await?,
-            argv: if spec.without_main_process {
-                Vec::new()
-            } else {
-                [config.entrypoint.clone(), command].concat()
+        let given = network.env.into_iter().chain(variables.values).collect();
+        let (env, difference) =
+            platform.environment(&image.id, config.env.iter().cloned().collect(), given);
+        let workdir = spec.workdir.or(config.workdir.clone());
+        Ok(Self {
+            local_files: context.images.mount_layers(&image, &spec.mount_ids).await?,
+            volumes: context.volumes.mount(&spec.volumes).await?,
+            argv: match spec.without_main_process {
+                true => Vec::new(),
+                false => main_command(&config.entrypoint, &config.cmd, &spec.command),
             },
             env,
+            workdir: workdir.unwrap_or_else(|| "/".into()),
             mask: Arc::new(variables.mask),
-            workdir,
+            differences: Vec::from_iter(difference),
             terminal: spec.terminal,
             overlays: spec.overlays,
             files: network.files.into_iter().chain(spec.files).collect(),
             image,
-        };
-        blueprint.fill_in([
-            ("PATH", DEFAULT_PATH.to_owned()),
-            ("HOME", "/root".to_owned()),
-        ]);
-        Ok(blueprint)
+        })
     }
 
-    /// Sets the variables that neither the image nor the user did.
-    pub fn fill_in<'a>(&mut self, defaults: impl IntoIterator<Item = (&'a str, String)>) {
-        for (name, value) in defaults {
-            self.env.entry(name.to_owned()).or_insert(value);
-        }
-    }
-
-    pub fn runtime_spec(&mut self) -> sandlot_runtime::ContainerSpec {
-        let overlays = self
-            .overlays
-            .iter()
-            .flat_map(|overlay| overlay.layers.iter());
+    /// It can be taken once.
+    pub fn take_runtime_spec(&mut self) -> sandlot_runtime::ContainerSpec {
+        let overlays = self.overlays.iter().flat_map(|it| it.layers.iter());
+        let extra_layers = self.local_files.paths.iter().chain(overlays);
         sandlot_runtime::ContainerSpec {
             layers: self.image.layers.clone(),
-            extra_layers: self
-                .local_files
-                .paths
-                .iter()
-                .chain(overlays)
-                .cloned()
-                .collect(),
+            extra_layers: extra_layers.cloned().collect(),
             hostname: "modal".into(),
             files: std::mem::take(&mut self.files),
             links: Vec::new(),
@@ -101,11 +100,17 @@ impl Blueprint {
     }
 }
 
+fn main_command(entrypoint: &[String], cmd: &[String], asked: &[String]) -> Vec<String> {
+    // As in Docker, `ENTRYPOINT [""]` removes the base image's.
+    let entrypoint = if entrypoint == [""] { &[] } else { entrypoint };
+    [entrypoint, if asked.is_empty() { cmd } else { asked }].concat()
+}
+
 pub(super) struct Container {
     pub runtime: sandlot_runtime::Container,
-    pub blueprint: Blueprint,
-    /// A sidecar's.
-    pub name: Option<String>,
+    pub config: ContainerConfig,
+    /// A sidecar's id and name.
+    pub sidecar: Option<(SidecarId, String)>,
     /// The images that are mounted in it, by path. An empty one is `None`.
     pub mounted: tokio::sync::Mutex<BTreeMap<String, Option<Image>>>,
 }
@@ -113,15 +118,19 @@ pub(super) struct Container {
 impl Container {
     pub fn new(
         runtime: sandlot_runtime::Container,
-        blueprint: Blueprint,
-        name: Option<String>,
+        config: ContainerConfig,
+        sidecar: Option<(SidecarId, String)>,
     ) -> Arc<Self> {
         Arc::new(Self {
             runtime,
-            blueprint,
-            name,
+            config,
+            sidecar,
             mounted: Default::default(),
         })
+    }
+
+    pub fn sidecar_name(&self) -> Option<String> {
+        self.sidecar.as_ref().map(|(_, name)| name.clone())
     }
 
     pub fn process(
@@ -131,26 +140,22 @@ impl Container {
         terminal: Option<&Terminal>,
         own: Values,
     ) -> ProcessSpec {
-        let mut env = self.blueprint.env.clone();
-        env.extend(
-            terminal
-                .into_iter()
-                .flat_map(|terminal| terminal.variables.clone()),
-        );
+        let mut env = self.config.env.clone();
+        env.extend(terminal.into_iter().flat_map(|it| it.variables.clone()));
         env.extend(own);
         ProcessSpec {
             argv,
             env: env.into_iter().collect(),
-            workdir: workdir.unwrap_or_else(|| self.blueprint.workdir.clone()),
+            workdir: workdir.unwrap_or_else(|| self.config.workdir.clone()),
             create_workdir: false,
             terminal: terminal.map(|terminal| terminal.size),
         }
     }
 
     /// Makes the workdir, and starts the main process if there is one.
-    pub async fn start(&self) -> Result<Option<sandlot_runtime::Process>, String> {
-        let Blueprint { argv, terminal, .. } = &self.blueprint;
-        if argv.is_empty() && self.blueprint.workdir == "/" {
+    pub async fn spawn_main(&self) -> Result<Option<sandlot_runtime::Process>> {
+        let ContainerConfig { argv, terminal, .. } = &self.config;
+        if argv.is_empty() && self.config.workdir == "/" {
             return Ok(None);
         }
         let spec = ProcessSpec {
@@ -160,24 +165,40 @@ impl Container {
         match self.runtime.spawn(spec.clone()).await {
             Ok(process) => Ok(Some(process)),
             Err(SpawnError::NotFound) if argv.is_empty() => Ok(None),
-            Err(error) => Err(self.blueprint.mask.argument(&complaint(&spec, &error))),
+            Err(error) => {
+                let message = self.config.mask.argument(&spawn_failure(&spec, &error));
+                Err(match error {
+                    SpawnError::Other(_) => Error::Failed(message),
+                    _ => Error::Invalid(message),
+                })
+            }
+        }
+    }
+
+    /// Runs until it is dropped.
+    pub async fn commit_in_background(&self) {
+        let volumes = &self.config.volumes;
+        volumes.commit_in_background(&self.runtime).await;
+    }
+
+    /// Its last commit of volumes. No caller waits for the result, so a failure goes into the ending.
+    pub async fn commit_at_end(&self, sandbox_id: &str, ending: &mut Ending) {
+        if let Err(error) = self.config.volumes.commit(&self.runtime).await {
+            tracing::error!("the last writes of {sandbox_id} to its volumes are lost: {error}");
+            ending.add_detail(format!("its last writes to volumes are lost: {error}"));
         }
     }
 }
 
-/// Users' code looks for the phrases that Modal's runtime prints here.
-pub(super) fn complaint(spec: &ProcessSpec, error: &SpawnError) -> String {
+/// Why a process did not start. Users' code looks for the phrases that Modal's runtime prints here.
+pub(super) fn spawn_failure(spec: &ProcessSpec, error: &SpawnError) -> String {
     let program = spec.argv.first().map_or("", String::as_str);
     match error {
         SpawnError::NotFound if !program.contains('/') => {
-            let path = spec
-                .env
-                .iter()
-                .find(|(name, _)| name == "PATH")
-                .map_or("", |(_, value)| value);
+            let path = spec.env.iter().find(|(name, _)| name == "PATH");
             format!(
                 "error finding executable {program:?} in PATH [{}]: no such file or directory",
-                path.replace(':', " ")
+                path.map_or("", |(_, value)| value).replace(':', " ")
             )
         }
         SpawnError::NotFound => format!("failed to load {program}: no such file or directory"),

@@ -1,20 +1,25 @@
-//! Admits a new sandbox, and hands it to its owner task.
+//! From a request to a sandbox that has its place in the table, and a supervisor.
 
 use std::sync::Arc;
 
 use sandlot_net::Egress;
+use sandlot_parity::Difference;
 use tracing::Instrument;
 
-use super::container::Blueprint;
-use super::owner::{self, Launch};
-use super::{Data, Ending, Reason, Sandbox, SandboxSpec, limits};
+use super::container::ContainerConfig;
+use super::recorder::{Identity, Recorder};
+use super::supervisor::{Launch, Supervisor, Triggers};
+use super::table::Table;
+use super::variables::Platform;
+use super::{Context, Sandbox, SandboxSpec, limits};
+use crate::apps::{App, AppState};
+use crate::clock::unix_time;
 use crate::faults::{Operation, Target};
+use crate::model::{Definition, Ending, Lifecycle, Reason};
 use crate::process::Process;
-use crate::record::{Definition, History, Phase, Status};
-use crate::secrets::Values;
-use crate::{Core, Error, Result, ids};
-
-const THREAD_VARIABLES: [&str; 3] = ["OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"];
+use crate::record::History;
+use crate::store::Object;
+use crate::{Error, Result};
 
 pub struct Created {
     pub sandbox: Arc<Sandbox>,
@@ -22,120 +27,133 @@ pub struct Created {
     pub warnings: Vec<String>,
 }
 
-impl Core {
-    /// As on Modal, the id exists at once and the sandbox starts afterwards.
-    pub async fn create_sandbox(self: &Arc<Self>, spec: SandboxSpec) -> Result<Created> {
-        spec.check()?;
-        let stops = self.apps.stops();
-        let app = self.apps.running(&spec.app_id).await?;
-        let app_name = app.title().to_owned();
-        let target = Target {
-            app: Some(app_name.clone()),
-            labels: spec.labels.clone(),
-        };
-        self.faults.fail_call(Operation::Create, &target)?;
-        let network = self
-            .network
-            .settings(&spec.egress, spec.function_id.is_some())
-            .await?;
-        let mut blueprint = Blueprint::draw(self, spec.container, network).await?;
-        let plan = self.faults.at_create(&target);
-        let resources =
-            limits::tighten(spec.resources, self.config.enforce_requests, &plan.limits)?;
-        let mut warnings = blueprint.image.stand_ins.clone();
-        let limits = limits::enforceable(self, &resources, &mut warnings)?;
-        let lifetime = spec.timeout.into_iter().chain(plan.limits.timeout).min();
+pub(super) async fn create(
+    context: &Arc<Context>,
+    table: &Arc<Table>,
+    mut spec: SandboxSpec,
+) -> Result<Created> {
+    spec.check()?;
+    let (apps, app_id) = (&context.apps, spec.app_id.clone());
+    let stops = apps.stops();
+    let app = apps.running(&app_id).await?;
+    let target = Target {
+        app: Some(app.title().to_owned()),
+        labels: spec.labels.clone(),
+    };
+    context.faults.fail_call(Operation::Create, &target)?;
+    let is_function = spec.role.function_id().is_some();
+    let network = context.network.settings(&spec.egress, is_function).await?;
+    let platform = Platform {
+        sandbox_id: &spec.id,
+        role: &spec.role,
+        cores: (!spec.skip_thread_variables).then(|| spec.resources.cpu_reserved()),
+        strict: context.config.strict,
+    };
+    let container = std::mem::take(&mut spec.container);
+    let mut container = ContainerConfig::resolve(context, container, network, platform).await?;
+    if spec.labels.name.is_some() {
+        container.differences.extend(check_naming(context, &app)?);
+    }
+    let created = admit(context, table, spec, container, &app, &target)?;
+    created.sandbox.save().await;
+    // A stop that came between the look at the app and the admission has missed this sandbox.
+    if apps.stops() != stops
+        && let Err(Error::Conflict(_)) = apps.running(&app_id).await
+    {
+        created.sandbox.end(Ending::new(Reason::AppStopped));
+    }
+    Ok(created)
+}
 
-        let threads = resources.cpu_reserved().ceil().max(1.0).to_string();
-        let threads = THREAD_VARIABLES
-            .iter()
-            .filter(|_| !spec.skip_thread_variables)
-            .map(|name| (*name, threads.clone()));
-        blueprint.fill_in(threads);
-        blueprint
-            .env
-            .extend(identity_variables(&spec.id, &blueprint.image.id));
-        if spec.function_id.is_some() {
-            blueprint.env.remove("MODAL_SANDBOX_ID");
-        }
-
-        let definition = Definition {
-            app_id: app.id,
-            app_name,
-            environment: app.environment,
-            image_id: blueprint.image.id.clone(),
-            stand_ins: blueprint.image.stand_ins.clone(),
-            timeout: lifetime.map(|time| time.as_secs_f64()),
-            idle_timeout: spec.idle_timeout.map(|time| time.as_secs_f64()),
-            resources,
-            block_network: spec.egress == Egress::Blocked,
-            exit_snapshot: spec.exit_snapshot,
-            function_id: spec.function_id,
-            parent: spec.parent,
-        };
-        let main = Process::new("main".into(), &blueprint.argv, None, blueprint.mask.clone());
-        let history = History {
-            injected: plan.notes.clone(),
-            ..History::default()
-        };
-        let data = Data {
-            labels: spec.labels,
-            history,
-            ..Data::default()
-        };
-        let is_held_back = plan.failed_start.is_some() || !plan.delay_start.is_zero();
-        let status = Status::new(if is_held_back {
-            Phase::Scheduled
-        } else {
-            Phase::Starting
-        });
-        let sandbox = Arc::new(Sandbox::new(self, spec.id, definition, main, status, data));
-        let record = sandbox.record();
-
-        let launch = Launch {
-            blueprint,
-            limits,
-            egress: spec.egress,
-            ports: spec.ports,
-            before_start: spec.before_start,
-        };
-        let life = owner::Life {
-            lifetime_is_injected: lifetime != spec.timeout,
-            memory_limit_is_injected: plan.limits.memory.is_some()
-                && plan.limits.memory == resources.memory_limit,
-            lifetime,
-            idle_timeout: spec.idle_timeout,
-            probe: spec.probe,
-            plan,
-        };
-        let owner = owner::run(sandbox.clone(), launch, life, self.clock.hold());
-        let owner = self
-            .owners
-            .track_future(owner.instrument(tracing::info_span!("sandbox", id = sandbox.id)));
-        self.sandboxes.admit(&sandbox, self.config.max_sandboxes)?;
-        tokio::spawn(owner);
-        sandbox.save(record).await;
-        // A stop that came between the look at the app and the admission has missed this one.
-        if self.apps.stops() != stops
-            && let Err(Error::Conflict(_)) = self.apps.running(&spec.app_id).await
-        {
-            sandbox.end(Ending::new(Reason::AppStopped));
-        }
-        Ok(Created { sandbox, warnings })
+/// Modal documents that only a deployed app can have named sandboxes.
+pub(super) fn check_naming(context: &Context, app: &Object<App>) -> Result<Option<Difference>> {
+    let difference = Difference::NamedSandboxNeedsDeployedApp;
+    match app.body.state {
+        AppState::Deployed => Ok(None),
+        _ if context.config.strict => Err(Error::Invalid(difference.on_modal().into())),
+        _ => Ok(Some(difference)),
     }
 }
 
-/// The variables that Modal reserves.
-pub(super) fn identity_variables(sandbox_id: &str, image_id: &str) -> Values {
-    let variables = [
-        ("MODAL_SANDBOX_ID", sandbox_id),
-        ("MODAL_TASK_ID", &ids::task_of(sandbox_id)),
-        ("MODAL_IMAGE_ID", image_id),
-        ("MODAL_REGION", "local"),
-        ("MODAL_CLOUD_PROVIDER", "CLOUD_PROVIDER_UNSPECIFIED"),
-    ];
-    variables
-        .into_iter()
-        .map(|(name, value)| (name.to_owned(), value.to_owned()))
-        .collect()
+/// Consults the fault rules last, so that a create which is refused uses none of them up.
+fn admit(
+    context: &Arc<Context>,
+    table: &Arc<Table>,
+    spec: SandboxSpec,
+    container: ContainerConfig,
+    app: &Object<App>,
+    target: &Target,
+) -> Result<Created> {
+    let choice = context.runtime.choose(&spec.runtime)?;
+    let asked = limits::requested(spec.resources, context.config.enforce_requests)?;
+    limits::enforceable(context, asked)?;
+    let name = spec.labels.name.as_deref();
+    let vacancy = table.reserve(&spec.app_id, name, &spec.role)?;
+    let plan = context.faults.at_create(target);
+    let bounds = limits::enforceable(context, limits::tightened(asked, &plan.limits))?;
+    let lifetime = spec.timeout.into_iter().chain(plan.limits.timeout).min();
+
+    let definition = Definition {
+        app_id: spec.app_id,
+        app_name: app.title().to_owned(),
+        environment: app.environment.clone(),
+        image_id: container.image.id.clone(),
+        stand_ins: container.image.stand_ins.clone(),
+        workdir: Some(container.workdir.clone()),
+        timeout: lifetime.map(|time| time.as_secs_f64()),
+        idle_timeout: spec.idle_timeout.map(|time| time.as_secs_f64()),
+        resources: bounds.resources,
+        block_network: spec.egress == Egress::Blocked,
+        exit_snapshot: spec.exit_snapshot,
+        role: spec.role,
+        runtime: choice.backend.name().to_owned(),
+        parent: spec.parent,
+    };
+    let warnings = [
+        definition.stand_ins.clone(),
+        choice.warnings,
+        bounds.warnings,
+    ]
+    .concat();
+    let history = History {
+        injected: plan.notes.clone(),
+        differences: container.differences.iter().copied().collect(),
+        ..History::default()
+    };
+    let identity = Identity {
+        id: spec.id,
+        daemon: context.daemon.clone(),
+        created_at: unix_time(),
+        definition,
+    };
+    let lifecycle = match plan.failed_start.is_some() || !plan.delay_start.is_zero() {
+        true => Lifecycle::scheduled(identity.created_at),
+        false => Lifecycle::starting(identity.created_at),
+    };
+    let main = Process::new("main".into(), &container.argv, None, container.mask.clone());
+    let recorder = Recorder::new(identity, spec.labels, history, main);
+    let sandbox = Arc::new(Sandbox::new(context, recorder, lifecycle));
+
+    let launch = Launch {
+        container,
+        backend: choice.backend,
+        limits: bounds.limits,
+        egress: spec.egress,
+        ports: spec.ports,
+        before_start: spec.before_start,
+    };
+    let triggers = Triggers {
+        lifetime_is_injected: lifetime != spec.timeout,
+        memory_limit_is_injected: plan.limits.memory.is_some()
+            && plan.limits.memory == bounds.resources.memory_limit,
+        lifetime,
+        idle_timeout: spec.idle_timeout,
+        probe: spec.probe,
+        plan,
+    };
+    let supervisor = Supervisor::new(sandbox.clone(), table.clone(), triggers);
+    let span = tracing::info_span!(parent: None, "sandbox", id = %sandbox.id);
+    let run = supervisor.run(Box::new(launch), context.clock.hold());
+    vacancy.fill(&sandbox, run.instrument(span));
+    Ok(Created { sandbox, warnings })
 }

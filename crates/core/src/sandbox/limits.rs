@@ -4,9 +4,10 @@ use std::sync::LazyLock;
 
 use sandlot_runtime::{Limit, Limits};
 
+use super::Context;
 use crate::faults::Imposed;
-use crate::record::Resources;
-use crate::{Core, Error, Result};
+use crate::model::Resources;
+use crate::{Error, Result};
 
 /// The largest requests that Modal takes.
 const MAX_CORES: f64 = 64.0;
@@ -18,27 +19,8 @@ const DEFAULT_PIDS: u64 = 4096;
 static HOST_CORES: LazyLock<f64> =
     LazyLock::new(|| std::thread::available_parallelism().map_or(1.0, |cores| cores.get() as f64));
 
-/// Adds the limits that the daemon's flags and fault rules put on a sandbox.
-pub(super) fn tighten(
-    asked: Resources,
-    enforce_requests: bool,
-    imposed: &Imposed,
-) -> Result<Resources> {
-    check(&asked)?;
-    let memory_limit = asked
-        .memory_limit
-        .or(asked.memory_request.filter(|_| enforce_requests));
-    let cpu_limit = asked
-        .cpu_limit
-        .or(asked.cpu_request.filter(|_| enforce_requests));
-    Ok(Resources {
-        memory_limit: memory_limit.into_iter().chain(imposed.memory).min(),
-        cpu_limit: cpu_limit.into_iter().chain(imposed.cpu).reduce(f64::min),
-        ..asked
-    })
-}
-
-fn check(asked: &Resources) -> Result<()> {
+/// Checks what a sandbox asks for. With `enforce_requests`, a request is a limit too.
+pub(super) fn requested(asked: Resources, enforce_requests: bool) -> Result<Resources> {
     let problem = if asked.cpu_reserved() > MAX_CORES {
         format!("The CPU request is out of bounds: ask for at most {MAX_CORES} cores.")
     } else if asked.memory_reserved() >> 20 > MAX_MEMORY_MIB {
@@ -48,49 +30,87 @@ fn check(asked: &Resources) -> Result<()> {
     } else if asked.cpu_limit.is_some() && asked.cpu_limit < asked.cpu_request {
         "The CPU limit is below its request: raise the limit, or lower the request.".to_owned()
     } else {
-        return Ok(());
+        return Ok(Resources {
+            memory_limit: (asked.memory_limit)
+                .or(asked.memory_request.filter(|_| enforce_requests)),
+            cpu_limit: (asked.cpu_limit).or(asked.cpu_request.filter(|_| enforce_requests)),
+            ..asked
+        });
     };
     Err(Error::Invalid(problem))
 }
 
-/// Refuses a limit that was asked for and cannot be enforced. A default one only adds a warning.
-pub(super) fn enforceable(
-    core: &Core,
-    resources: &Resources,
-    warnings: &mut Vec<String>,
-) -> Result<Limits> {
-    let (config, runtime) = (&core.config, &core.runtime);
-    for (limit, asked) in [
-        (Limit::Memory, resources.memory_limit.is_some()),
-        (Limit::Cpu, resources.cpu_limit.is_some()),
-        (Limit::Pids, config.pids_limit.is_some()),
-        (Limit::Disk, config.disk_limit.is_some()),
-    ] {
-        if asked {
-            runtime
-                .check_limit(limit)
-                .map_err(|error| Error::Unsupported(error.to_string()))?;
-        }
+/// Adds the limits that fault rules put on a sandbox.
+pub(super) fn tightened(asked: Resources, imposed: &Imposed) -> Resources {
+    Resources {
+        memory_limit: asked.memory_limit.into_iter().chain(imposed.memory).min(),
+        cpu_limit: asked
+            .cpu_limit
+            .into_iter()
+            .chain(imposed.cpu)
+            .reduce(f64::min),
+        ..asked
     }
-    let pids = match runtime.check_limit(Limit::Pids) {
-        Ok(()) => Some(config.pids_limit.unwrap_or(DEFAULT_PIDS)),
-        Err(error) => {
+}
+
+/// The limits that a sandbox runs under.
+pub(super) struct Bounds {
+    /// As its record shows them.
+    pub resources: Resources,
+    /// As the runtime takes them.
+    pub limits: Limits,
+    pub warnings: Vec<String>,
+}
+
+/// Refuses a limit that was asked for and cannot be enforced, unless `--ignore-limits` is set. A
+/// default limit only adds a warning.
+pub(super) fn enforceable(context: &Context, mut resources: Resources) -> Result<Bounds> {
+    let (config, runtime) = (&context.config, &context.runtime);
+    let mut warnings = Vec::from_iter(runtime.identity().warning());
+    let mut holds = |limit, is_asked: bool| match is_asked.then(|| runtime.check_limit(limit)) {
+        Some(Err(error)) if config.ignore_limits => {
             warnings.push(format!(
-                "Sandboxes have no limit on their number of processes: {error}"
+                "Running without a limit, as --ignore-limits allows: {error}"
             ));
-            None
+            Ok(false)
         }
+        Some(Err(error)) => Err(Error::Unsupported(format!(
+            "{}. To run without the limit, pass --ignore-limits.",
+            error.to_string().trim_end_matches('.')
+        ))),
+        _ => Ok(true),
     };
-    warnings.extend(runtime.identity().warning());
-    warnings.extend(config.disk_limit.and_then(|_| runtime.disk_limit_warning()));
+    if !holds(Limit::Memory, resources.memory_limit.is_some())? {
+        resources.memory_limit = None;
+    }
+    if !holds(Limit::Cpu, resources.cpu_limit.is_some())? {
+        resources.cpu_limit = None;
+    }
+    holds(Limit::Pids, config.pids_limit.is_some())?;
+    let has_disk_limit = holds(Limit::Disk, config.disk_limit.is_some())?;
+    let disk_bytes = config.disk_limit.filter(|_| has_disk_limit);
+    warnings.extend(disk_bytes.and_then(|_| runtime.disk_limit_warning()));
+    let pids = runtime.check_limit(Limit::Pids);
+    if let (Err(error), None) = (&pids, config.pids_limit) {
+        warnings.push(format!(
+            "Sandboxes have no limit on their number of processes: {error}"
+        ));
+    }
     let burst = Some(resources.cpu_reserved() + BURST_CORES)
         .filter(|cores| *cores < *HOST_CORES && runtime.check_limit(Limit::Cpu).is_ok());
-    Ok(Limits {
+    let limits = Limits {
         memory_bytes: resources.memory_limit,
         cpu_cores: resources.cpu_limit.or(burst),
         cpu_request: Some(resources.cpu_reserved()),
-        pids,
-        disk_bytes: config.disk_limit,
+        pids: pids
+            .ok()
+            .map(|()| config.pids_limit.unwrap_or(DEFAULT_PIDS)),
+        disk_bytes,
+    };
+    Ok(Bounds {
+        resources,
+        limits,
+        warnings,
     })
 }
 
@@ -105,21 +125,13 @@ mod tests {
         cpu_limit: Some(2.0),
     };
 
-    fn limits(
-        enforce_requests: bool,
-        memory: Option<u64>,
-        cpu: Option<f64>,
-    ) -> (Option<u64>, Option<f64>) {
-        let resources = tighten(
-            ASKED,
-            enforce_requests,
-            &Imposed {
-                memory,
-                cpu,
-                timeout: None,
-            },
-        )
-        .unwrap();
+    fn limits(enforce: bool, memory: Option<u64>, cpu: Option<f64>) -> (Option<u64>, Option<f64>) {
+        let imposed = Imposed {
+            memory,
+            cpu,
+            timeout: None,
+        };
+        let resources = tightened(requested(ASKED, enforce).unwrap(), &imposed);
         (resources.memory_limit, resources.cpu_limit)
     }
 

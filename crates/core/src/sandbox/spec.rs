@@ -1,33 +1,32 @@
 //! What a caller asks for, and the bounds that Modal's server puts on it.
 
-use std::ops::RangeInclusive;
 use std::sync::Arc;
 use std::time::Duration;
 
 use futures::future::BoxFuture;
 use sandlot_net::{ContainerNetwork, Egress, PortSpec};
-use sandlot_runtime::TerminalSize;
+use sandlot_runtime::{RuntimeRequest, TerminalSize};
 
+use crate::ids::{AppId, ContainerId, ExecId, SandboxId};
+use crate::model::{LIFETIME_SECONDS, Labels, Parent, Resources, Role};
 use crate::process::Capture;
-use crate::record::{Labels, Parent, Resources};
 use crate::secrets::{Source, Values};
 use crate::volumes::VolumeMount;
 use crate::{Error, Result, ids, tags};
 
 pub const DEFAULT_LIFETIME: Duration = Duration::from_secs(300);
-pub const LIFETIME_SECONDS: RangeInclusive<u64> = 10..=86_400;
-/// The kernel enforces no smaller quota.
-pub const CORES: RangeInclusive<f64> = 0.01..=1024.0;
 /// The SDKs stop at 65,536 characters, of up to four bytes each.
 const MAX_ARGUMENT_BYTES: usize = 256 << 10;
 const MAX_ID_BYTES: usize = 256;
 
 #[derive(Default)]
 pub struct SandboxSpec {
-    pub id: String,
-    pub app_id: String,
+    pub id: SandboxId,
+    pub app_id: AppId,
+    pub role: Role,
     pub labels: Labels,
     pub container: ContainerSpec,
+    pub runtime: RuntimeRequest,
     pub resources: Resources,
     pub skip_thread_variables: bool,
     pub timeout: Option<Duration>,
@@ -36,7 +35,6 @@ pub struct SandboxSpec {
     pub ports: Vec<PortSpec>,
     pub probe: Option<Probe>,
     pub exit_snapshot: bool,
-    pub function_id: Option<String>,
     pub parent: Option<Parent>,
     pub before_start: Option<BeforeStart>,
 }
@@ -67,9 +65,8 @@ pub struct ContainerSpec {
 #[derive(Default)]
 pub struct ExecSpec {
     /// Chosen by the caller. A repeated one starts nothing.
-    pub id: String,
-    /// Empty for the main container.
-    pub container_id: String,
+    pub id: ExecId,
+    pub container: ContainerId,
     pub argv: Vec<String>,
     pub workdir: Option<String>,
     pub timeout: Option<Duration>,

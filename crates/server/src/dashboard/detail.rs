@@ -1,15 +1,15 @@
 //! The page of one sandbox.
 
 use maud::{Markup, html};
-use sandlot_core::account::advice;
-use sandlot_core::account::words::{self, span, visible};
 use sandlot_core::record::Record;
+use sandlot_core::report::advice;
+use sandlot_core::report::words::{self, span, visible};
 
 use super::page::{Refresh, app_link, badge, frame, tone};
 use super::{plot, timeline};
 
 pub(super) fn page(root: &str, record: &Record) -> Markup {
-    let title = visible(record.labels.name.as_ref().unwrap_or(&record.id));
+    let title = visible(record.labels.name.as_deref().unwrap_or(&record.id));
     let trail = html! {
         a href={ (root) "/" } { b { "sandlot" } } span.quiet { "/" } (app_link(root, record))
     };
@@ -40,7 +40,7 @@ fn facts(record: &Record) -> impl Iterator<Item = (&'static str, String)> {
     let tags = record.labels.tags.iter();
     let tags = tags.map(|(tag, value)| format!("{tag}={value}")).collect();
     let facts = [
-        ("ID", Some(record.id.clone())),
+        ("ID", Some(record.id.to_string())),
         ("Created", Some(words::date(record.created_at))),
         ("Duration", Some(span(record.duration()))),
         ("Exit code", ending.map(|it| it.exit_code.to_string())),

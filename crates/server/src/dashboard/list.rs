@@ -1,8 +1,8 @@
 //! The page that lists sandboxes: the home's, or one app's.
 
 use maud::{Markup, html};
-use sandlot_core::account::words::{self, size, span};
 use sandlot_core::record::Record;
+use sandlot_core::report::words::{self, size, span};
 
 use super::page::{Refresh, app_link, badge, frame};
 
@@ -53,7 +53,7 @@ fn table(root: &str, records: &[Record], if_empty: &str) -> Markup {
 
 fn row(root: &str, record: &Record) -> Markup {
     let usage = record.history.usage;
-    let name = record.labels.name.as_ref().unwrap_or(&record.id);
+    let name = record.labels.name.as_deref().unwrap_or(&record.id);
     html! {
         tr {
             td { a.code href={ (root) "/sandboxes/" (record.id) } { (words::brief(name, 40)) } }

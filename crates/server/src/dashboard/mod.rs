@@ -21,7 +21,7 @@ use http::header::{
 };
 use http::uri::Authority;
 use maud::Markup;
-use sandlot_core::store::RecordFilter;
+use sandlot_core::records::RecordFilter;
 use sandlot_core::{Error, Result};
 use serde::Deserialize;
 
@@ -108,19 +108,17 @@ async fn overview(
 async fn listing(server: &Server, app_id: Option<String>, before: Option<f64>) -> Result<Listing> {
     let core = &server.core;
     let app = match &app_id {
-        Some(id) => Some(core.apps.catalog.get(id).await?.title().to_owned()),
+        Some(id) => Some(core.apps().get(id).await?.title().to_owned()),
         None => None,
     };
-    core.close_orphaned_records().await?;
     let filter = RecordFilter {
-        app_id,
+        app_id: app_id.map(Into::into),
         created_before: before,
         limit: Some(PAGE_LENGTH),
         ..RecordFilter::default()
     };
-    let mut ended = core.list_records(filter.clone()).await?;
-    let last = ended.get(PAGE_LENGTH as usize - 1);
-    let older = last.map(|record| record.created_at);
+    let page = core.sandboxes().search(filter.clone()).await?;
+    let (mut ended, older) = (page.records, page.next);
     // One that has run for long belongs on the first page too.
     let mut live = match before {
         Some(_) => Vec::new(),
@@ -130,7 +128,7 @@ async fn listing(server: &Server, app_id: Option<String>, before: Option<f64>) -
                 limit: None,
                 ..filter
             };
-            core.list_records(filter).await?
+            core.sandboxes().search(filter).await?.records
         }
     };
     live.retain(|record| record.status.result().is_none());
@@ -148,10 +146,9 @@ async fn sandbox(
     Path((_, id)): Path<(String, String)>,
 ) -> Response {
     let page = async {
-        server.core.close_orphaned_records().await?;
         Ok(detail::page(
             &root(&server),
-            &server.core.record(&id).await?,
+            &server.core.sandboxes().record(&id).await?,
         ))
     };
     answer(page.await)

@@ -3,8 +3,8 @@
 use axum::response::{IntoResponse, Response};
 use http::StatusCode;
 use maud::{DOCTYPE, Markup, PreEscaped, html};
-use sandlot_core::account::words;
 use sandlot_core::record::Record;
+use sandlot_core::report::words;
 
 const STYLE: &str = include_str!("style.css");
 const REFRESH_SECONDS: u32 = 5;

@@ -1,8 +1,8 @@
 //! Usage over a sandbox's life, against its request and its limit.
 
 use maud::{Markup, html};
-use sandlot_core::account::words::{cores, size, span};
 use sandlot_core::record::{Record, Sample};
+use sandlot_core::report::words::{cores, size, span};
 
 /// Of the drawing. The style sheet stretches it to fit.
 const WIDTH: f64 = 500.0;

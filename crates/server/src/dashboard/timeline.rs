@@ -1,10 +1,10 @@
 //! A sandbox's commands and connections, in the order of their starts.
 
 use maud::{Markup, html};
-use sandlot_core::account::first_at;
-use sandlot_core::account::words::{self, size, span};
-use sandlot_core::process::Outcome;
+use sandlot_core::model::Outcome;
 use sandlot_core::record::{Attempt, OutputRecord, ProcessRecord, Record};
+use sandlot_core::report::first_at;
+use sandlot_core::report::words::{self, size, span};
 
 const COMMAND_LENGTH: usize = 2000;
 

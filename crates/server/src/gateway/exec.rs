@@ -7,8 +7,9 @@ use std::time::Duration;
 use axum::Json;
 use axum::extract::State;
 use futures::future::try_join;
-use sandlot_core::process::{Capture, Outcome, Process, Spool};
-use sandlot_core::sandbox::{ExecSpec, Reason};
+use sandlot_core::model::{Outcome, Reason};
+use sandlot_core::process::{Capture, Process, Spool};
+use sandlot_core::sandbox::ExecSpec;
 use sandlot_core::secrets::Source;
 use sandlot_core::text::whole_characters;
 use sandlot_core::{Error, ids};
@@ -48,7 +49,7 @@ pub(super) async fn exec(
     let input: Option<String> = body.optional("stdin", "a string")?;
     body.finish()?;
 
-    let sandbox = server.core.sandbox(&id).await?;
+    let sandbox = server.core.sandboxes().get(&id).await?;
     let process = sandbox.exec(spec).await.map_err(|error| match error {
         // It has begun to end.
         Error::Conflict(text) => HttpError::not_found(text),
@@ -88,7 +89,7 @@ fn spec(body: &mut Body) -> HttpResult<ExecSpec> {
     // One byte more shows that there was more.
     let capture = Capture::First(MAX_OUTPUT_BYTES as u64 + 1);
     Ok(ExecSpec {
-        id: ids::new("ex"),
+        id: ids::new("ex").into(),
         argv,
         workdir,
         timeout: Some(Duration::from_secs_f64(seconds.unwrap_or(DEFAULT_SECONDS))),

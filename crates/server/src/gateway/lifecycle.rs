@@ -6,12 +6,11 @@ use std::time::Duration;
 use axum::Json;
 use axum::extract::State;
 use sandlot_core::faults::Operation;
-use sandlot_core::record::Resources;
-use sandlot_core::sandbox::{
-    CORES, ContainerSpec, DEFAULT_LIFETIME, Ending, LIFETIME_SECONDS, Reason, Sandbox, SandboxSpec,
-};
+use sandlot_core::ids::SandboxId;
+use sandlot_core::model::{CORES, Ending, LIFETIME_SECONDS, Reason, Resources};
+use sandlot_core::sandbox::{ContainerSpec, DEFAULT_LIFETIME, Sandbox, SandboxSpec};
 use sandlot_core::store::Creation;
-use sandlot_core::{Core, Error, ids};
+use sandlot_core::{Core, Error};
 use sandlot_image::Image;
 use sandlot_net::Egress;
 use serde::Deserialize;
@@ -69,7 +68,7 @@ pub(super) async fn create(
     let gpu: Option<String> = body.optional("gpu", "a string")?;
     body.finish()?;
     if gpu.is_some_and(|gpu| !gpu.is_empty()) {
-        if !core.config.ignore_gpu {
+        if !core.config().ignore_gpu {
             return Err(Error::Unsupported(
                 "sandlot gives sandboxes no GPU. Leave `gpu` out, or start sandlot with --ignore-gpu to run without one.".into(),
             ).into());
@@ -79,8 +78,13 @@ pub(super) async fn create(
 
     let image = obtain(core, image.unwrap_or_else(|| DEFAULT_IMAGE.into())).await?;
     let spec = SandboxSpec {
-        id: ids::sandbox_ulid(),
-        app_id: core.apps.lookup("", APP, Creation::IfMissing).await?.id,
+        id: SandboxId::ulid(),
+        app_id: core
+            .apps()
+            .lookup("", APP, Creation::IfMissing)
+            .await?
+            .id
+            .into(),
         container: ContainerSpec {
             image_id: image.id.clone(),
             without_main_process: true,
@@ -91,7 +95,7 @@ pub(super) async fn create(
         egress,
         ..Default::default()
     };
-    let created = core.create_sandbox(spec).await?;
+    let created = core.sandboxes().create(spec).await?;
     created
         .warnings
         .into_iter()
@@ -125,8 +129,8 @@ fn resources(body: &mut Body) -> HttpResult<Resources> {
 async fn obtain(core: &Arc<Core>, name: String) -> HttpResult<Image> {
     let core = core.clone();
     let pull = async move {
-        core.stopping
-            .run_until_cancelled(core.images.resolve(&name))
+        core.stopping()
+            .run_until_cancelled(core.images().resolve(&name))
             .await
     };
     let pulled = tokio::spawn(pull).await.map_err(Error::from)?;
@@ -141,7 +145,7 @@ async fn obtain(core: &Arc<Core>, name: String) -> HttpResult<Image> {
 async fn named(server: &Server, mut body: Body) -> HttpResult<Arc<Sandbox>> {
     let id = body.sandbox_id()?;
     body.finish()?;
-    Ok(server.core.sandbox(&id).await?)
+    Ok(server.core.sandboxes().get(&id).await?)
 }
 
 pub(super) async fn status(

@@ -2,6 +2,7 @@
 //! listener that it connects to.
 
 use sandlot_core::functions::Container;
+use sandlot_core::model::Role;
 use sandlot_core::sandbox::Sandbox;
 use tonic::Status;
 
@@ -87,7 +88,7 @@ pub(super) fn containers_only(call: &Call) -> Status {
 
 /// A command in another function's container could read its inputs, and act as it.
 pub(super) fn check_reach(container: &Container, sandbox: &Sandbox) -> Result<(), Status> {
-    if sandbox.definition().function_id.is_some() && sandbox.id != container.sandbox_id {
+    if sandbox.definition().role != Role::User && sandbox.id != container.sandbox_id {
         return Err(Status::permission_denied(
             "A function's container cannot reach another function's container.",
         ));

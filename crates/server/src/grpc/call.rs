@@ -156,7 +156,7 @@ impl Call {
 
     /// Takes a sandbox's id or its task's.
     pub async fn sandbox(&self, id: &str) -> RpcResult<Arc<Sandbox>> {
-        let sandbox = self.core().sandbox(id).await?;
+        let sandbox = self.core().sandboxes().get(id).await?;
         if let Some(container) = self.container() {
             access::check_reach(container, &sandbox)?;
         }

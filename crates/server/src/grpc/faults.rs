@@ -7,7 +7,7 @@ use super::{Call, RpcResult, wire};
 pub(super) async fn apply(call: &Call, request: &[u8]) -> RpcResult<()> {
     let core = call.core();
     let operation = call.declaration().and_then(|method| method.fault);
-    let Some(operation) = operation.filter(|_| !core.faults.is_empty()) else {
+    let Some(operation) = operation.filter(|_| !core.faults().is_empty()) else {
         return Ok(());
     };
     let field = |name| wire::text(call, request, name);
@@ -15,12 +15,12 @@ pub(super) async fn apply(call: &Call, request: &[u8]) -> RpcResult<()> {
         return Ok(call.sandbox(id).await?.fail_call(operation)?);
     }
     let app = match field("app_id") {
-        Some(id) => core.apps.catalog.get(id).await.ok(),
+        Some(id) => core.apps().get(id).await.ok(),
         None => None,
     };
     let target = Target {
         app: app.map(|app| app.title().to_owned()),
         ..Target::default()
     };
-    Ok(core.faults.fail_call(operation, &target)?)
+    Ok(core.faults().fail_call(operation, &target)?)
 }

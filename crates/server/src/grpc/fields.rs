@@ -53,7 +53,7 @@ fn apply_to(call: &Call, message: MessageDescriptor, bytes: &[u8]) -> RpcResult<
             && value.iter().all(|byte| *byte == 0)
         {
             // The SDKs send empty messages and zeros for options that were not given.
-        } else if GPU_FIELDS.contains(&name) && call.core().config.ignore_gpu {
+        } else if GPU_FIELDS.contains(&name) && call.core().config().ignore_gpu {
             call.warn("gpu= has no effect: this sandlot daemon runs with --ignore-gpu.");
         } else if let Some(text) = classes.refused.get(name) {
             return Err(RpcError::unsupported(text));

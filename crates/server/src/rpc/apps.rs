@@ -90,7 +90,7 @@ async fn get_or_create(
     })?;
     let app = call
         .core()
-        .apps
+        .apps()
         .lookup(&request.environment_name, &request.app_name, creation)
         .await?;
     Ok(AppGetOrCreateResponse {
@@ -107,6 +107,7 @@ async fn create(call: Call, request: AppCreateRequest) -> RpcResult<AppCreateRes
     };
     let app = call
         .core()
+        .workspace()
         .create_app(
             &request.environment_name,
             &request.description,
@@ -126,6 +127,7 @@ async fn publish(call: Call, request: AppPublishRequest) -> RpcResult<AppPublish
     let deployment = (request.app_state() == AppState::Deployed).then_some(request.name);
     let app = call
         .core()
+        .functions()
         .publish_app(
             &request.app_id,
             deployment,
@@ -142,23 +144,31 @@ async fn publish(call: Call, request: AppPublishRequest) -> RpcResult<AppPublish
 }
 
 async fn heartbeat(call: Call, request: AppHeartbeatRequest) -> RpcResult<()> {
-    call.core().apps.heartbeat(&request.app_id);
+    call.core().apps().heartbeat(&request.app_id);
     Ok(())
 }
 
 async fn disconnect(call: Call, request: AppClientDisconnectRequest) -> RpcResult<()> {
-    Ok(call.core().client_left(&request.app_id).await?)
+    Ok(call
+        .core()
+        .workspace()
+        .client_left(&request.app_id.into())
+        .await?)
 }
 
 async fn stop(call: Call, request: AppStopRequest) -> RpcResult<()> {
-    Ok(call.core().stop_app(&request.app_id).await?)
+    Ok(call
+        .core()
+        .workspace()
+        .stop_app(&request.app_id.into())
+        .await?)
 }
 
 async fn list(call: Call, request: AppListRequest) -> RpcResult<AppListResponse> {
     let mut running = HashMap::<String, i32>::new();
-    for sandbox in call.core().sandboxes.running() {
+    for sandbox in call.core().sandboxes().running() {
         *running
-            .entry(sandbox.definition().app_id.clone())
+            .entry(sandbox.definition().app_id.to_string())
             .or_default() += 1;
     }
     let item = |app: &Stored| AppListItem {
@@ -171,14 +181,9 @@ async fn list(call: Call, request: AppListRequest) -> RpcResult<AppListResponse>
         name: app.name.clone().unwrap_or_default(),
         metadata: Some(metadata(app)),
     };
-    let all = call.core().apps.catalog.all().await?;
-    let environment = environment_or_default(&request.environment_name);
+    let apps = call.core().apps().list(&request.environment_name).await?;
     Ok(AppListResponse {
-        apps: all
-            .iter()
-            .filter(|app| app.environment == environment)
-            .map(item)
-            .collect(),
+        apps: apps.iter().map(item).collect(),
     })
 }
 
@@ -187,25 +192,20 @@ async fn by_name(
     call: Call,
     request: AppGetByDeploymentNameRequest,
 ) -> RpcResult<AppGetByDeploymentNameResponse> {
-    let catalog = &call.core().apps.catalog;
+    let apps = call.core().apps();
     let environment = environment_or_default(&request.environment_name);
     let reply = AppGetByDeploymentNameResponse {
         environment_name: environment.into(),
         ..Default::default()
     };
-    match catalog.named(environment, &request.name).await {
+    match apps.named(environment, &request.name).await {
         Ok(app) => Ok(AppGetByDeploymentNameResponse {
             lifecycle: Some(lifecycle(&app)),
             app_id: app.id,
             ..reply
         }),
         Err(Error::NotFound(_)) => {
-            let had_name = |app: &Stored| {
-                app.environment == environment
-                    && app.body.deployed_at.is_some()
-                    && app.body.description == request.name
-            };
-            let previous = catalog.all().await?.into_iter().find(had_name);
+            let previous = apps.last_deployed_as(environment, &request.name).await?;
             let (lifecycle, id) = previous.map(|app| (lifecycle(&app), app.id)).unzip();
             Ok(AppGetByDeploymentNameResponse {
                 lifecycle,
@@ -221,7 +221,7 @@ async fn get_lifecycle(
     call: Call,
     request: AppGetLifecycleRequest,
 ) -> RpcResult<AppGetLifecycleResponse> {
-    let app = call.core().apps.catalog.get(&request.app_id).await?;
+    let app = call.core().apps().get(&request.app_id).await?;
     Ok(AppGetLifecycleResponse {
         lifecycle: Some(lifecycle(&app)),
     })
@@ -230,8 +230,7 @@ async fn get_lifecycle(
 async fn get_layout(call: Call, request: AppGetLayoutRequest) -> RpcResult<AppGetLayoutResponse> {
     let function_ids = call
         .core()
-        .apps
-        .catalog
+        .apps()
         .get(&request.app_id)
         .await?
         .body
@@ -246,18 +245,11 @@ async fn get_layout(call: Call, request: AppGetLayoutRequest) -> RpcResult<AppGe
 
 async fn get_tags(call: Call, request: AppGetTagsRequest) -> RpcResult<AppGetTagsResponse> {
     Ok(AppGetTagsResponse {
-        tags: call
-            .core()
-            .apps
-            .catalog
-            .get(&request.app_id)
-            .await?
-            .body
-            .tags,
+        tags: call.core().apps().get(&request.app_id).await?.body.tags,
     })
 }
 
 async fn set_tags(call: Call, request: AppSetTagsRequest) -> RpcResult<()> {
-    let apps = &call.core().apps;
+    let apps = call.core().apps();
     Ok(apps.set_tags(&request.app_id, request.tags).await?)
 }

@@ -4,8 +4,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use sandlot_core::functions::Container;
-use sandlot_core::ids;
-use sandlot_core::record::Labels;
+use sandlot_core::ids::SandboxId;
+use sandlot_core::model::Labels;
 use sandlot_core::sandbox::{Check, ContainerSpec, DEFAULT_LIFETIME, Probe, Sandbox, SandboxSpec};
 use sandlot_core::text::quoted;
 use sandlot_net::Egress;
@@ -67,7 +67,7 @@ async fn create_v1(call: Call, request: SandboxCreateRequest) -> RpcResult<Sandb
     } = request;
     let sandbox = create(
         &call,
-        ids::new("sb"),
+        SandboxId::random(),
         SandboxCreateV2Request {
             app_id,
             definition,
@@ -77,7 +77,7 @@ async fn create_v1(call: Call, request: SandboxCreateRequest) -> RpcResult<Sandb
     )
     .await?;
     Ok(SandboxCreateResponse {
-        sandbox_id: sandbox.id.clone(),
+        sandbox_id: sandbox.id.to_string(),
         metadata: Some(first_metadata(&sandbox)),
     })
 }
@@ -86,10 +86,10 @@ async fn create_v2(
     call: Call,
     request: SandboxCreateV2Request,
 ) -> RpcResult<SandboxCreateV2Response> {
-    let sandbox = create(&call, ids::sandbox_ulid(), request).await?;
+    let sandbox = create(&call, SandboxId::ulid(), request).await?;
     Ok(SandboxCreateV2Response {
-        sandbox_id: sandbox.id.clone(),
-        task_id: sandbox.task_id(),
+        sandbox_id: sandbox.id.to_string(),
+        task_id: sandbox.id.task_id(),
         metadata: Some(first_metadata(&sandbox)),
         command_router_access: Some(router_access(&call)),
         ..Default::default()
@@ -106,7 +106,7 @@ fn first_metadata(sandbox: &Sandbox) -> SandboxHandleMetadata {
 
 async fn create(
     call: &Call,
-    id: String,
+    id: SandboxId,
     request: SandboxCreateV2Request,
 ) -> RpcResult<Arc<Sandbox>> {
     let mut definition = request.definition.unwrap_or_default();
@@ -117,7 +117,7 @@ async fn create(
     let resources = definition.resources.take().unwrap_or_default();
     let spec = SandboxSpec {
         id,
-        app_id: request.app_id,
+        app_id: request.app_id.into(),
         labels: Labels {
             name: definition.name.take().and_then(decode::given),
             tags: decode::tags(request.tags),
@@ -148,7 +148,7 @@ async fn create(
             container.function.name
         ));
     }
-    let created = call.core().create_sandbox(spec).await?;
+    let created = call.core().sandboxes().create(spec).await?;
     created
         .warnings
         .into_iter()
@@ -268,7 +268,7 @@ async fn task_id(
 ) -> RpcResult<SandboxGetTaskIdResponse> {
     let sandbox = call.sandbox(&request.sandbox_id).await?;
     Ok(SandboxGetTaskIdResponse {
-        task_id: Some(sandbox.task_id()),
+        task_id: Some(sandbox.id.task_id()),
         task_result: encode::handle_metadata(&sandbox).result,
     })
 }

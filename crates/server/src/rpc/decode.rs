@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use prost_types::Timestamp;
-use sandlot_core::record::Resources;
+use sandlot_core::model::Resources;
 use sandlot_core::sandbox::Terminal;
 use sandlot_core::secrets::Source;
 use sandlot_core::store::{Creation, Page};

@@ -1,8 +1,8 @@
 //! From the core's values to the parts that many replies share.
 
 use prost_types::Timestamp;
-use sandlot_core::record::{Phase, Status};
-use sandlot_core::sandbox::{Ending, Reason, Sandbox};
+use sandlot_core::model::{Ending, Phase, Reason, Status};
+use sandlot_core::sandbox::Sandbox;
 use sandlot_core::tags::Tags;
 use sandlot_proto::client::generic_result::GenericStatus;
 use sandlot_proto::client::sandbox_status::{State, TerminationReason};
@@ -73,7 +73,7 @@ pub(crate) fn result(ending: &Ending) -> GenericResult {
 pub(crate) fn handle_metadata(sandbox: &Sandbox) -> client::SandboxHandleMetadata {
     client::SandboxHandleMetadata {
         result: sandbox.status().result().map(result),
-        app_id: sandbox.definition().app_id.clone(),
+        app_id: sandbox.definition().app_id.to_string(),
     }
 }
 
@@ -112,8 +112,8 @@ pub(crate) fn status(status: &Status) -> client::SandboxStatus {
 pub(crate) fn task_info(sandbox: &Sandbox) -> client::TaskInfo {
     let status = sandbox.status();
     client::TaskInfo {
-        id: sandbox.task_id(),
-        sandbox_id: sandbox.id.clone(),
+        id: sandbox.id.task_id(),
+        sandbox_id: sandbox.id.to_string(),
         enqueued_at: sandbox.created_at,
         started_at: status.started_at.unwrap_or_default(),
         finished_at: status.finished_at().unwrap_or_default(),
@@ -124,10 +124,10 @@ pub(crate) fn task_info(sandbox: &Sandbox) -> client::TaskInfo {
 pub(crate) fn sandbox_info(sandbox: &Sandbox) -> client::SandboxInfo {
     let (definition, labels, now) = (sandbox.definition(), sandbox.labels(), sandbox.status());
     client::SandboxInfo {
-        id: sandbox.id.clone(),
+        id: sandbox.id.to_string(),
         created_at: sandbox.created_at,
         task_info: Some(task_info(sandbox)),
-        app_id: definition.app_id.clone(),
+        app_id: definition.app_id.to_string(),
         tags: tags(labels.tags),
         name: labels.name.unwrap_or_default(),
         image_id: definition.image_id.clone(),

@@ -1,7 +1,9 @@
 //! Starting a command, and learning how it ended.
 
 use sandlot_core::faults::Operation;
-use sandlot_core::process::{Capture, Outcome};
+use sandlot_core::ids::ContainerId;
+use sandlot_core::model::Outcome;
+use sandlot_core::process::Capture;
 use sandlot_core::sandbox::ExecSpec;
 use sandlot_proto::router::task_exec_wait_response::ExitStatus;
 use sandlot_proto::router::*;
@@ -38,8 +40,8 @@ async fn start(call: Call, request: TaskExecStartRequest) -> RpcResult<TaskExecS
         }
     };
     let spec = ExecSpec {
-        id: request.exec_id,
-        container_id: request.container_id,
+        id: request.exec_id.into(),
+        container: ContainerId::parse(&request.container_id),
         argv: request.command_args,
         workdir: request.workdir.and_then(decode::given),
         timeout: request.timeout_secs.and_then(decode::seconds),

@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use sandlot_core::faults::Operation;
+use sandlot_core::ids::ContainerId;
 use sandlot_core::sandbox::SNAPSHOT_TTL;
 use sandlot_proto::client::sandbox_get_exit_snapshot_response::{
     self as exit_snapshot, ErrorCode, Outcome,
@@ -69,7 +70,8 @@ async fn snapshot_filesystem(
 ) -> RpcResult<TaskSnapshotFilesystemResponse> {
     let sandbox = call.sandbox(&request.task_id).await?;
     let image_id = sandbox
-        .snapshot_filesystem(&request.container_id, ttl(request.ttl_seconds)?)
+        .files(ContainerId::parse(&request.container_id))
+        .snapshot(ttl(request.ttl_seconds)?)
         .await?;
     Ok(TaskSnapshotFilesystemResponse { image_id })
 }
@@ -82,7 +84,8 @@ async fn snapshot_filesystem_v1(
     let image_id = call
         .sandbox(&request.sandbox_id)
         .await?
-        .snapshot_filesystem("", None)
+        .files(ContainerId::Main)
+        .snapshot(None)
         .await?;
     Ok(SandboxSnapshotFsResponse {
         image_id,
@@ -97,11 +100,8 @@ async fn snapshot_directory(
 ) -> RpcResult<TaskSnapshotDirectoryResponse> {
     let sandbox = call.sandbox(&request.task_id).await?;
     let image_id = sandbox
-        .snapshot_directory(
-            &request.container_id,
-            path(&request.path)?,
-            ttl(request.ttl_seconds)?,
-        )
+        .files(ContainerId::parse(&request.container_id))
+        .snapshot_directory(path(&request.path)?, ttl(request.ttl_seconds)?)
         .await?;
     Ok(TaskSnapshotDirectoryResponse { image_id })
 }
@@ -131,11 +131,8 @@ async fn mount(call: Call, request: TaskMountDirectoryRequest) -> RpcResult<()> 
     let sandbox = call.sandbox(&request.task_id).await?;
     let image_id = decode::given(request.image_id);
     Ok(sandbox
-        .mount_image(
-            &request.container_id,
-            path(&request.path)?,
-            image_id.as_deref(),
-        )
+        .files(ContainerId::parse(&request.container_id))
+        .mount_image(path(&request.path)?, image_id.as_deref())
         .await?)
 }
 
@@ -143,7 +140,8 @@ async fn unmount(call: Call, request: TaskUnmountDirectoryRequest) -> RpcResult<
     Ok(call
         .sandbox(&request.task_id)
         .await?
-        .unmount_image(&request.container_id, path(&request.path)?)
+        .files(ContainerId::parse(&request.container_id))
+        .unmount_image(path(&request.path)?)
         .await?)
 }
 
@@ -153,7 +151,8 @@ async fn reload_volumes(
 ) -> RpcResult<TaskReloadVolumesResponse> {
     call.sandbox(&request.task_id)
         .await?
-        .reload_volumes(&request.container_id)
+        .files(ContainerId::parse(&request.container_id))
+        .reload_volumes(None)
         .await?;
     Ok(TaskReloadVolumesResponse {})
 }
@@ -164,7 +163,8 @@ async fn reload_volumes_v1(
 ) -> RpcResult<ContainerReloadVolumesResponse> {
     call.sandbox(&request.task_id)
         .await?
-        .reload_volumes("")
+        .files(ContainerId::Main)
+        .reload_volumes(None)
         .await?;
     Ok(ContainerReloadVolumesResponse {})
 }

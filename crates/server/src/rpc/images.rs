@@ -3,7 +3,7 @@
 use std::time::SystemTime;
 
 use futures::{Stream, StreamExt, stream};
-use sandlot_core::BuildInputs;
+use sandlot_core::builds::BuildInputs;
 use sandlot_core::faults::Operation;
 use sandlot_core::ids::check_name;
 use sandlot_core::store::environment_or_default;
@@ -77,7 +77,7 @@ async fn get_or_create(
             .and_then(|config| decode::given(config.secret_id)),
         volumes: decode::volume_mounts(image.volume_mounts),
     };
-    let started = call.core().build_image(build, inputs).await?;
+    let started = call.core().builds().build(build, inputs).await?;
     started
         .stand_ins
         .into_iter()
@@ -129,7 +129,7 @@ async fn join(
     call: Call,
     request: ImageJoinStreamingRequest,
 ) -> RpcResult<impl Stream<Item = RpcResult<ImageJoinStreamingResponse>>> {
-    let images = &call.core().images;
+    let images = call.core().images();
     let replies = match images.build_log(&request.image_id) {
         Some(log) => {
             let deadline = Instant::now() + decode::poll_time(request.timeout);
@@ -186,7 +186,7 @@ async fn build_chain(
     call: Call,
     request: ImageBuildChainGetRequest,
 ) -> RpcResult<ImageBuildChainGetResponse> {
-    let images = &call.core().images;
+    let images = call.core().images();
     let chain = images.build_chain(&request.image_id);
     if chain.is_empty() {
         images.get(&request.image_id).await?;
@@ -205,7 +205,7 @@ async fn build_chain(
 }
 
 async fn from_id(call: Call, request: ImageFromIdRequest) -> RpcResult<ImageFromIdResponse> {
-    let image = call.core().images.get(&request.image_id).await?;
+    let image = call.core().images().get(&request.image_id).await?;
     Ok(ImageFromIdResponse {
         image_id: image.id,
         metadata: Some(metadata(image.config)),
@@ -213,7 +213,7 @@ async fn from_id(call: Call, request: ImageFromIdRequest) -> RpcResult<ImageFrom
 }
 
 async fn delete(call: Call, request: ImageDeleteRequest) -> RpcResult<()> {
-    Ok(call.core().images.delete(&request.image_id).await?)
+    Ok(call.core().images().delete(&request.image_id).await?)
 }
 
 /// Splits `[environment/]name[:tag]` into the environment and `name:tag`.
@@ -228,7 +228,7 @@ fn full_name<'a>(text: &'a str, environment: &'a str) -> RpcResult<(&'a str, Str
 async fn publish(call: Call, request: ImagePublishRequest) -> RpcResult<ImagePublishResponse> {
     let (environment, name) = full_name(&request.tag, &request.environment_name)?;
     call.core()
-        .images
+        .images()
         .publish(environment, &name, &request.image_id)
         .await?;
     Ok(ImagePublishResponse {
@@ -243,19 +243,19 @@ async fn get_by_name(
 ) -> RpcResult<ImageGetByTagResponse> {
     let (environment, name) = full_name(&request.tag, &request.environment_name)?;
     Ok(ImageGetByTagResponse {
-        image_id: call.core().images.published(environment, &name).await?,
+        image_id: call.core().images().published(environment, &name).await?,
     })
 }
 
 async fn delete_name(call: Call, request: ImageNameDeleteRequest) -> RpcResult<()> {
     let (environment, name) = full_name(&request.tag, "")?;
-    Ok(call.core().images.unpublish(environment, &name).await?)
+    Ok(call.core().images().unpublish(environment, &name).await?)
 }
 
 /// A page's token is the last name of the page before.
 async fn list_names(call: Call, request: ImageListTagsRequest) -> RpcResult<ImageListTagsResponse> {
     let environment = environment_or_default(&request.environment_name);
-    let mut names = call.core().images.list_published(environment).await?;
+    let mut names = call.core().images().list_published(environment).await?;
     names.retain(|named| {
         named.name.starts_with(&request.tag_prefix)
             && named.name > request.page_token

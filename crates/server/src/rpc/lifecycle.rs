@@ -1,7 +1,7 @@
 //! Waiting for a sandbox, asking after it and ending it.
 
 use sandlot_core::faults::Operation;
-use sandlot_core::sandbox::{Ending, Reason};
+use sandlot_core::model::{Ending, Reason};
 use sandlot_proto::client::*;
 use sandlot_proto::router::{SandboxWaitUntilReadyTcrRequest, SandboxWaitUntilReadyTcrResponse};
 use tonic::Status;
@@ -104,7 +104,7 @@ async fn until_ready_on_router(
 async fn task_info(call: Call, request: TaskGetInfoRequest) -> RpcResult<TaskGetInfoResponse> {
     let sandbox = call.sandbox(&request.task_id).await?;
     Ok(TaskGetInfoResponse {
-        app_id: sandbox.definition().app_id.clone(),
+        app_id: sandbox.definition().app_id.to_string(),
         info: Some(encode::task_info(&sandbox)),
     })
 }
@@ -116,7 +116,7 @@ async fn stop_container(
     let sandbox = call.sandbox(&request.task_id).await?;
     match call.container() {
         // This is `stop_fetching_inputs()`.
-        Some(own) if request.graceful && own.sandbox_id == sandbox.id => own.retire(),
+        Some(own) if request.graceful && sandbox.id == own.sandbox_id => own.retire(),
         _ => drop(sandbox.end(Ending::new(Reason::UserTerminated))),
     }
     Ok(ContainerStopResponse {})

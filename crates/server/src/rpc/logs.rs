@@ -4,9 +4,10 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use futures::{Stream, StreamExt, TryStreamExt, stream};
-use sandlot_core::apps::AppState;
-use sandlot_core::logs::{self, Entry};
-use sandlot_core::{Core, ids};
+use sandlot_core::Core;
+use sandlot_core::ids::SandboxId;
+use sandlot_core::logs::Entry;
+use sandlot_core::model;
 use sandlot_proto::client::app_count_logs_response::LogBucket;
 use sandlot_proto::client::*;
 use tokio::time::Instant;
@@ -28,7 +29,7 @@ pub(super) fn register(rpcs: &mut Rpcs) {
 /// An empty text asks for nothing.
 struct Filter {
     app_id: String,
-    sandbox_id: String,
+    sandbox_id: SandboxId,
     function_id: String,
     search_text: String,
     source: i32,
@@ -39,7 +40,7 @@ macro_rules! filter {
     ($request:expr, $source:ident) => {
         Filter {
             app_id: $request.app_id.clone(),
-            sandbox_id: ids::sandbox_of(if $request.task_id.is_empty() {
+            sandbox_id: SandboxId::parse(if $request.task_id.is_empty() {
                 &$request.sandbox_id
             } else {
                 &$request.task_id
@@ -67,7 +68,7 @@ impl Filter {
 
     fn between(&self, core: &Core, since: Option<f64>, until: Option<f64>) -> Vec<Arc<Entry>> {
         let times = since.unwrap_or(0.0)..until.unwrap_or(f64::MAX);
-        core.logs
+        core.logs()
             .after(0)
             .into_iter()
             .filter(|entry| times.contains(&entry.at) && self.passes(entry))
@@ -78,50 +79,47 @@ impl Filter {
     async fn is_done(&self, core: &Arc<Core>) -> RpcResult<bool> {
         if !self.sandbox_id.is_empty() {
             return Ok(core
-                .sandbox(&self.sandbox_id)
+                .sandboxes()
+                .get(&self.sandbox_id)
                 .await?
                 .status()
                 .result()
                 .is_some());
         }
-        Ok(
-            core.apps.catalog.get(&self.app_id).await?.body.state == AppState::Stopped
-                && !core
-                    .sandboxes
-                    .running()
-                    .iter()
-                    .any(|sandbox| sandbox.definition().app_id == self.app_id),
-        )
+        Ok(core
+            .workspace()
+            .has_finished(&self.app_id.as_str().into())
+            .await?)
     }
 }
 
 fn descriptor(entry: &Entry) -> FileDescriptor {
     match entry.stream {
-        logs::Stream::Stdout => FileDescriptor::Stdout,
-        logs::Stream::Stderr => FileDescriptor::Stderr,
+        model::Stream::Stdout => FileDescriptor::Stdout,
+        model::Stream::Stderr => FileDescriptor::Stderr,
     }
 }
 
 fn batch(entry: &Entry) -> TaskLogsBatch {
     let origin = &entry.origin;
-    let (container_id, container_name) = origin.container.clone().unwrap_or_default();
+    let (container_id, container_name) = origin.sidecar.clone().unwrap_or_default();
     let item = TaskLogs {
         data: entry.text.clone(),
         timestamp: entry.at,
         timestamp_ns: (entry.at * 1e6).round() as u64 * 1000,
         file_descriptor: descriptor(entry).into(),
-        container_id,
+        container_id: container_id.into(),
         container_name,
         ..Default::default()
     };
     TaskLogsBatch {
-        task_id: ids::task_of(&origin.sandbox_id),
+        task_id: SandboxId::from(&*origin.sandbox_id).task_id(),
         sandbox_id: if origin.function_id.is_none() {
             origin.sandbox_id.clone()
         } else {
             String::new()
         },
-        function_id: origin.function_id.clone().unwrap_or_default(),
+        function_id: origin.function_id.clone().unwrap_or_default().into(),
         entry_id: encode::entry_id(entry.number),
         items: vec![item],
         ..Default::default()
@@ -143,9 +141,9 @@ async fn follow(
             };
             loop {
                 // In this order nothing slips between the three.
-                let news = core.logs.news();
+                let news = core.logs().news();
                 let is_done = filter.is_done(&core).await?;
-                let entries = core.logs.after(after);
+                let entries = core.logs().after(after);
                 after = entries.last().map_or(after, |last| last.number);
                 let mut batches: Vec<_> = entries
                     .iter()
@@ -205,8 +203,8 @@ async fn count(call: Call, request: AppCountLogsRequest) -> RpcResult<AppCountLo
         let bucket = buckets.entry(start).or_default();
         bucket.bucket_start_at = Some(encode::timestamp(start as f64));
         match entry.stream {
-            logs::Stream::Stdout => bucket.stdout_logs += 1,
-            logs::Stream::Stderr => bucket.stderr_logs += 1,
+            model::Stream::Stdout => bucket.stdout_logs += 1,
+            model::Stream::Stderr => bucket.stderr_logs += 1,
         }
     }
     Ok(AppCountLogsResponse {

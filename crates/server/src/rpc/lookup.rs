@@ -2,8 +2,7 @@
 
 use std::sync::Arc;
 
-use sandlot_core::sandbox::Sandbox;
-use sandlot_core::store::{RecordFilter, environment_or_default};
+use sandlot_core::sandbox::{Listing, Sandbox, Scope};
 use sandlot_proto::client::*;
 
 use super::{decode, encode};
@@ -39,13 +38,13 @@ pub(super) fn register(rpcs: &mut Rpcs) {
 async fn named(call: &Call, request: SandboxGetByNameRequest) -> RpcResult<Arc<Sandbox>> {
     let app = call
         .core()
-        .apps
-        .catalog
+        .apps()
         .named(&request.environment_name, &request.app_name)
         .await?;
     Ok(call
         .core()
-        .sandbox_named(&app.id, &request.name, request.include_terminated)
+        .sandboxes()
+        .named(&app.id.into(), &request.name, request.include_terminated)
         .await?)
 }
 
@@ -85,15 +84,16 @@ async fn from_name(
     )
     .await?;
     Ok(SandboxGetFromNameResponse {
-        sandbox_id: sandbox.id.clone(),
+        sandbox_id: sandbox.id.to_string(),
         metadata: Some(encode::handle_metadata(&sandbox)),
     })
 }
 
 async fn set_name(call: Call, request: SandboxSetNameRequest) -> RpcResult<SandboxSetNameResponse> {
     call.core()
-        .sandboxes
-        .rename(&call.sandbox(&request.sandbox_id).await?, request.name)?;
+        .sandboxes()
+        .rename(&call.sandbox(&request.sandbox_id).await?, request.name)
+        .await?;
     Ok(SandboxSetNameResponse {})
 }
 
@@ -110,57 +110,26 @@ async fn get_tags(call: Call, request: SandboxTagsGetRequest) -> RpcResult<Sandb
     })
 }
 
-fn is_in(sandbox: &Sandbox, app_id: &str, environment: &str) -> bool {
-    match app_id {
-        "" => sandbox.definition().environment == environment_or_default(environment),
-        _ => sandbox.definition().app_id == app_id,
+fn scope(app_id: String, environment: String) -> Scope {
+    match decode::given(app_id) {
+        Some(id) => Scope::App(id.into()),
+        None => Scope::Environment(environment),
     }
 }
 
-/// One page, newest first.
+/// One page, newest first. An empty page ends the listing.
 async fn list(call: Call, request: SandboxListRequest) -> RpcResult<SandboxListResponse> {
-    let (core, tags) = (call.core(), decode::tags(request.tags));
-    let mut before = Some(request.before_timestamp)
-        .filter(|at| *at > 0.0)
-        .unwrap_or(f64::MAX);
-    let fits = |sandbox: &Sandbox| {
-        is_in(sandbox, &request.app_id, &request.environment_name)
-            && sandbox.definition().function_id.is_none()
-            && tags
-                .iter()
-                .all(|(name, value)| sandbox.labels().tags.get(name) == Some(value))
+    let listing = Listing {
+        scope: scope(request.app_id, request.environment_name),
+        tags: decode::tags(request.tags),
+        include_ended: request.include_finished,
+        created_before: Some(request.before_timestamp).filter(|at| *at > 0.0),
+        limit: PAGE as u32,
     };
-    if !request.include_finished {
-        let running = core.sandboxes.running();
-        let page = running
-            .iter()
-            .filter(|sandbox| sandbox.created_at < before && fits(sandbox))
-            .take(PAGE);
-        return Ok(SandboxListResponse {
-            sandboxes: page.map(|sandbox| encode::sandbox_info(sandbox)).collect(),
-        });
-    }
-    let mut sandboxes = Vec::new();
-    // An empty page ends the listing, so go on past records that do not fit.
-    while sandboxes.is_empty() {
-        let daemon = Some(core.dir.id.clone());
-        let app_id = decode::given(request.app_id.clone());
-        let filter = RecordFilter {
-            daemon,
-            app_id,
-            created_before: Some(before),
-            limit: Some(PAGE as u32),
-            ..Default::default()
-        };
-        let records = core.records.list(filter).await?;
-        let Some(last) = records.last() else { break };
-        before = last.created_at;
-        for record in records {
-            let sandbox = core.sandbox(&record.id).await?;
-            sandboxes.extend(fits(&sandbox).then(|| encode::sandbox_info(&sandbox)));
-        }
-    }
-    Ok(SandboxListResponse { sandboxes })
+    let page = call.core().sandboxes().list(listing).await?;
+    Ok(SandboxListResponse {
+        sandboxes: page.iter().map(|it| encode::sandbox_info(it)).collect(),
+    })
 }
 
 async fn list_page(
@@ -201,17 +170,15 @@ async fn list_page(
 
 async fn list_tasks(call: Call, request: TaskListRequest) -> RpcResult<TaskListResponse> {
     let task = |sandbox: &Arc<Sandbox>| TaskStats {
-        task_id: sandbox.task_id(),
-        app_id: sandbox.definition().app_id.clone(),
+        task_id: sandbox.id.task_id(),
+        app_id: sandbox.definition().app_id.to_string(),
         app_description: sandbox.definition().app_name.clone(),
         started_at: sandbox.status().started_at.unwrap_or_default(),
         enqueued_at: sandbox.created_at,
     };
-    let running = call.core().sandboxes.running();
-    let tasks = running
-        .iter()
-        .filter(|sandbox| is_in(sandbox, &request.app_id, &request.environment_name));
+    let scope = scope(request.app_id, request.environment_name);
+    let running = call.core().sandboxes().running_in(&scope);
     Ok(TaskListResponse {
-        tasks: tasks.map(task).collect(),
+        tasks: running.iter().map(task).collect(),
     })
 }

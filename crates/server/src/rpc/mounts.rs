@@ -38,7 +38,7 @@ async fn check_files(
         .map(|hex| ContentHash::from_hex(hex));
     let missing = call
         .core()
-        .images
+        .images()
         .missing_files(hashes.collect::<Result<_, _>>()?)
         .await?;
     let missing_sha256_hex_hashes = missing.iter().map(ToString::to_string).collect();
@@ -50,7 +50,7 @@ async fn check_files(
 
 /// With no data it only asks whether the file is there. An empty file has data of length zero.
 async fn put_file(call: Call, request: MountPutFileRequest) -> RpcResult<MountPutFileResponse> {
-    let images = &call.core().images;
+    let images = call.core().images();
     let announced = ContentHash::from_hex(&request.sha256_hex)?;
     let actual = match request.data_oneof {
         None => {
@@ -81,7 +81,7 @@ async fn get_or_create(
     let mount_id = match request.deployment_name.as_str() {
         "" => {
             call.core()
-                .images
+                .images()
                 .create_mount(
                     request
                         .files
@@ -114,7 +114,7 @@ fn named(call: &Call, name: &str) -> RpcResult<String> {
     };
     let release = sandlot_core::functions::release_mount(name);
     release
-        .or_else(|| call.core().images.global_mount(name))
+        .or_else(|| call.core().images().global_mount(name))
         .ok_or_else(missing)
 }
 
@@ -163,6 +163,6 @@ async fn get_blob(call: Call, request: BlobGetRequest) -> RpcResult<BlobGetRespo
 
 async fn stored_blob(call: &Call, id: &str) -> RpcResult<ContentHash> {
     let hash = ContentHash::from_blob_id(id)?;
-    call.core().images.open_file(&hash).await?;
+    call.core().images().open_file(&hash).await?;
     Ok(hash)
 }

@@ -72,20 +72,20 @@ async fn connect_token(
     request: SandboxCreateConnectTokenRequest,
 ) -> RpcResult<SandboxCreateConnectTokenResponse> {
     let port = PortSpec::parse_port(request.port.unwrap_or(DEFAULT_CONNECT_PORT))?;
-    let link = call.sandbox(&request.sandbox_id).await?.link().await?;
+    let link = call.sandbox(&request.sandbox_id).await?.network().await?;
     let ConnectToken { url, token } = link.connect_token(port, &request.user_metadata).await?;
     Ok(SandboxCreateConnectTokenResponse { url, token })
 }
 
 async fn set_routes(call: Call, request: SandboxSetOutboundPolicyRequest) -> RpcResult<()> {
     let egress = from_routes(&request.outbound_policy.unwrap_or_default())?;
-    let link = call.sandbox(&request.sandbox_id).await?.link().await?;
+    let link = call.sandbox(&request.sandbox_id).await?.network().await?;
     Ok(link.set_routes(egress).await?)
 }
 
 async fn set_access(call: Call, request: TaskSetNetworkAccessRequest) -> RpcResult<()> {
     let egress = from_access(&request.network_access.unwrap_or_default())?;
-    let link = call.sandbox(&request.task_id).await?.link().await?;
+    let link = call.sandbox(&request.task_id).await?.network().await?;
     Ok(link.set_egress(egress).await?)
 }
 

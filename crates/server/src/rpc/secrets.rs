@@ -35,7 +35,7 @@ async fn get_or_create(
     call: Call,
     request: SecretGetOrCreateRequest,
 ) -> RpcResult<SecretGetOrCreateResponse> {
-    let (secrets, name) = (&call.core().secrets, &request.deployment_name);
+    let (secrets, name) = (call.core().secrets(), &request.deployment_name);
     // JavaScript makes a nameless one with no creation type.
     let secret = match decode::creation(request.object_creation_type()).filter(|_| !name.is_empty())
     {
@@ -66,7 +66,7 @@ async fn get_or_create(
 async fn info(call: Call, request: SecretGetInfoRequest) -> RpcResult<SecretGetInfoResponse> {
     Ok(SecretGetInfoResponse {
         metadata: Some(metadata(
-            &call.core().secrets.get(&request.secret_id).await?,
+            &call.core().secrets().get(&request.secret_id).await?,
         )),
     })
 }
@@ -79,26 +79,19 @@ async fn update(call: Call, request: SecretUpdateRequest) -> RpcResult<()> {
         .collect();
     Ok(call
         .core()
-        .secrets
+        .secrets()
         .update(&request.secret_id, changes)
         .await?)
 }
 
 async fn delete(call: Call, request: SecretDeleteRequest) -> RpcResult<()> {
-    Ok(call
-        .core()
-        .secrets
-        .catalog
-        .delete(&request.secret_id)
-        .await
-        .map(drop)?)
+    Ok(call.core().secrets().delete(&request.secret_id).await?)
 }
 
 async fn list(call: Call, request: SecretListRequest) -> RpcResult<SecretListResponse> {
     let secrets = call
         .core()
-        .secrets
-        .catalog
+        .secrets()
         .list(&request.environment_name, decode::page(request.pagination))
         .await?;
     let item = |secret: store::Object<Secret>| SecretListItem {

@@ -55,9 +55,9 @@ async fn create_v2(
         request.ephemeral_secrets,
         request.secret_sources,
     );
-    let sidecar = sandbox.add_sidecar(request.container_name, spec).await?;
+    let sidecar = sandbox.sidecars().add(request.container_name, spec).await?;
     Ok(SandboxContainerCreateV2Response {
-        container_id: sidecar.id.clone(),
+        container_id: sidecar.id.to_string(),
         container_name: sidecar.name.clone(),
     })
 }
@@ -104,7 +104,7 @@ fn info(sidecar: &Sidecar) -> TaskContainerInfo {
         "running"
     };
     TaskContainerInfo {
-        container_id: sidecar.id.clone(),
+        container_id: sidecar.id.to_string(),
         container_name: sidecar.name.clone(),
         status: status.into(),
         result,
@@ -115,40 +115,18 @@ async fn list(
     call: Call,
     request: TaskContainerListRequest,
 ) -> RpcResult<TaskContainerListResponse> {
-    let sidecars = call.sandbox(&request.task_id).await?.sidecars();
-    let containers = sidecars.iter().map(|sidecar| info(sidecar));
+    let sandbox = call.sandbox(&request.task_id).await?;
+    let sidecars = sandbox.sidecars().list(request.include_terminated);
     Ok(TaskContainerListResponse {
-        containers: containers
-            .filter(|info| request.include_terminated || info.result.is_none())
-            .collect(),
+        containers: sidecars.iter().map(|sidecar| info(sidecar)).collect(),
     })
 }
 
 async fn get(call: Call, request: TaskContainerGetRequest) -> RpcResult<TaskContainerGetResponse> {
-    let TaskContainerGetRequest {
-        task_id,
-        container_name,
-        include_terminated,
-    } = request;
-    let containers = list(
-        call,
-        TaskContainerListRequest {
-            task_id,
-            include_terminated,
-        },
-    )
-    .await?
-    .containers;
-    let latest = containers
-        .into_iter()
-        .rfind(|info| info.container_name == container_name);
-    let found = latest.ok_or_else(|| {
-        RpcError::not_found(format!(
-            "Container with name '{container_name:.80}' not found."
-        ))
-    })?;
+    let sandbox = call.sandbox(&request.task_id).await?;
+    let found = (sandbox.sidecars()).named(&request.container_name, request.include_terminated)?;
     Ok(TaskContainerGetResponse {
-        container: Some(found),
+        container: Some(info(&found)),
     })
 }
 
@@ -159,7 +137,8 @@ async fn wait(
     let sidecar = call
         .sandbox(&request.task_id)
         .await?
-        .sidecar(&request.container_id)?;
+        .sidecars()
+        .get(&request.container_id.into())?;
     decode::within(request.timeout, sidecar.ended()).await;
     Ok(TaskContainerWaitResponse {
         result: info(&sidecar).result,
@@ -172,7 +151,8 @@ async fn terminate(
 ) -> RpcResult<TaskContainerTerminateResponse> {
     call.sandbox(&request.task_id)
         .await?
-        .sidecar(&request.container_id)?
+        .sidecars()
+        .get(&request.container_id.into())?
         .terminate()
         .await;
     Ok(TaskContainerTerminateResponse {})

@@ -53,14 +53,14 @@ fn chunks(
     offset: u64,
 ) -> BoxStream<'static, RpcResult<(u64, Bytes)>> {
     let (core, target) = (call.core().clone(), sandbox.fault_target());
-    let Some(limit) = core.faults.stream_limit(&target) else {
+    let Some(limit) = core.faults().stream_limit(&target) else {
         return chunks_from(spool, offset);
     };
     let (end, mut is_past) = (offset.saturating_add(limit), false);
     let split = chunks_from(spool, offset).map_ok(move |(offset, mut chunk)| {
         let room = usize::try_from(end.saturating_sub(offset)).unwrap_or(usize::MAX);
         let crosses = chunk.len() > room && !std::mem::replace(&mut is_past, true);
-        if !(crosses && core.faults.drops_stream(&target, limit)) {
+        if !(crosses && core.faults().drops_stream(&target, limit)) {
             return stream::iter([Ok((offset, chunk))]).boxed();
         }
         sandbox.note_fault("a stream of output dropped".into());

@@ -2,9 +2,9 @@
 
 use std::ops::RangeInclusive;
 
-use sandlot_core::account::first_at;
 use sandlot_core::clock::unix_time;
 use sandlot_core::record::{Attempt, ProcessRecord, Sample};
+use sandlot_core::report::first_at;
 use sandlot_proto::client::sandbox_event::EventOneof;
 use sandlot_proto::client::sandbox_get_events_request::QueryOneof;
 use sandlot_proto::client::sandbox_get_stats_response::ResourceStats;
@@ -81,7 +81,11 @@ async fn events(
     call: Call,
     request: SandboxGetEventsRequest,
 ) -> RpcResult<SandboxGetEventsResponse> {
-    let record = call.sandbox(&request.sandbox_id).await?.record();
+    let record = call
+        .sandbox(&request.sandbox_id)
+        .await?
+        .fresh_record()
+        .await;
     let (times, count) = match request.query_oneof {
         Some(QueryOneof::Range(range)) => (
             decode::time(range.since).unwrap_or(0.0)..decode::time(range.until).unwrap_or(f64::MAX),
@@ -160,7 +164,11 @@ fn billed(spans: &[Span], reserved: f64) -> f64 {
 }
 
 async fn stats(call: Call, request: SandboxGetStatsRequest) -> RpcResult<SandboxGetStatsResponse> {
-    let record = call.sandbox(&request.sandbox_id).await?.record();
+    let record = call
+        .sandbox(&request.sandbox_id)
+        .await?
+        .fresh_record()
+        .await;
     let start = record.created_at;
     let end = record.status.finished_at().unwrap_or_else(unix_time);
     let since = decode::time(request.since).unwrap_or(start);

@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use sandlot_core::Error;
 use sandlot_core::faults::Operation;
+use sandlot_core::ids::ContainerId;
 use sandlot_core::sandbox::Sandbox;
 use sandlot_core::store::{self, environment_or_default};
 use sandlot_core::volumes::{Version, Volume};
@@ -61,7 +62,7 @@ async fn get_or_create(
         Ok(VolumeFsVersion::V2) => Version::V2,
         Err(_) => return Err(RpcError::invalid("A Volume's version must be 1 or 2.")),
     };
-    let (volumes, environment) = (&call.core().volumes, &request.environment_name);
+    let (volumes, environment) = (call.core().volumes(), &request.environment_name);
     let volume = match decode::creation(request.object_creation_type()) {
         Some(creation) => {
             let name = &request.deployment_name;
@@ -78,7 +79,7 @@ async fn get_or_create(
 }
 
 async fn get_by_id(call: Call, request: VolumeGetByIdRequest) -> RpcResult<VolumeGetByIdResponse> {
-    let volume = call.core().volumes.get(&request.volume_id).await?;
+    let volume = call.core().volumes().get(&request.volume_id).await?;
     Ok(VolumeGetByIdResponse {
         metadata: Some(metadata(&volume)),
         volume_id: volume.id,
@@ -87,7 +88,7 @@ async fn get_by_id(call: Call, request: VolumeGetByIdRequest) -> RpcResult<Volum
 
 async fn list(call: Call, request: VolumeListRequest) -> RpcResult<VolumeListResponse> {
     let (environment, page) = (&request.environment_name, decode::page(request.pagination));
-    let volumes = call.core().volumes.list(environment, page).await?;
+    let volumes = call.core().volumes().list(environment, page).await?;
     let item = |volume: store::Object<Volume>| VolumeListItem {
         metadata: Some(metadata(&volume)),
         label: volume.name.unwrap_or_default(),
@@ -101,27 +102,28 @@ async fn list(call: Call, request: VolumeListRequest) -> RpcResult<VolumeListRes
 }
 
 async fn heartbeat(call: Call, request: VolumeHeartbeatRequest) -> RpcResult<()> {
-    call.core().volumes.heartbeat(&request.volume_id);
+    call.core().volumes().heartbeat(&request.volume_id);
     Ok(())
 }
 
 async fn rename(call: Call, request: VolumeRenameRequest) -> RpcResult<()> {
     Ok(call
         .core()
-        .volumes
+        .volumes()
         .rename(&request.volume_id, request.name)
         .await?)
 }
 
 async fn delete(call: Call, request: VolumeDeleteRequest) -> RpcResult<()> {
-    Ok(call.core().volumes.delete(&request.volume_id).await?)
+    Ok(call.core().volumes().delete(&request.volume_id).await?)
 }
 
 async fn commit(call: Call, request: VolumeCommitRequest) -> RpcResult<VolumeCommitResponse> {
     let container_id = request.container_id.unwrap_or_default();
     let sandbox = calling_container(&call, "commit").await?;
     sandbox
-        .commit_volume(&container_id, &request.volume_id)
+        .files(ContainerId::parse(&container_id))
+        .commit_volume(&request.volume_id)
         .await?;
     // A reload would fail while files are open, and a commit must not.
     Ok(VolumeCommitResponse { skip_reload: true })
@@ -129,7 +131,10 @@ async fn commit(call: Call, request: VolumeCommitRequest) -> RpcResult<VolumeCom
 
 async fn reload(call: Call, request: VolumeReloadRequest) -> RpcResult<()> {
     let sandbox = calling_container(&call, "reload").await?;
-    Ok(sandbox.reload_volume(&request.volume_id).await?)
+    Ok(sandbox
+        .files(ContainerId::Main)
+        .reload_volumes(Some(&request.volume_id))
+        .await?)
 }
 
 async fn calling_container(call: &Call, method: &str) -> RpcResult<Arc<Sandbox>> {

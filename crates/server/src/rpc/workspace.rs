@@ -1,13 +1,13 @@
 //! The workspace, its token and its environments.
 
 use sandlot_core::apps::Environment;
-use sandlot_core::store::{Creation, DEFAULT_ENVIRONMENT, Object, Page, environment_or_default};
+use sandlot_core::store::{Creation, DEFAULT_ENVIRONMENT, Object};
 use sandlot_proto::client::*;
 
 use super::encode::WORKSPACE;
 use crate::grpc::Access::Functions;
 use crate::grpc::Service::Client;
-use crate::grpc::{Call, RpcError, RpcResult, Rpcs};
+use crate::grpc::{Call, RpcResult, Rpcs};
 use crate::tokens::Scope;
 
 const BUILDER_VERSION: &str = "2025.06";
@@ -60,25 +60,16 @@ async fn name(_: Call, (): ()) -> RpcResult<WorkspaceNameLookupResponse> {
     })
 }
 
-async fn environment(
-    call: &Call,
-    name: &str,
-    creation: Creation,
-) -> RpcResult<Object<Environment>> {
-    Ok(call
-        .core()
-        .apps
-        .environments
-        .get_or_create("", environment_or_default(name), creation, Environment {})
-        .await?)
-}
-
 /// Any name exists: the user's Modal profile may name an environment that only Modal has.
 async fn get_environment(
     call: Call,
     request: EnvironmentGetOrCreateRequest,
 ) -> RpcResult<EnvironmentGetOrCreateResponse> {
-    let found = environment(&call, &request.deployment_name, Creation::IfMissing).await?;
+    let found = call
+        .core()
+        .apps()
+        .environment(&request.deployment_name, Creation::IfMissing)
+        .await?;
     let settings = EnvironmentSettings {
         image_builder_version: BUILDER_VERSION.into(),
         ..Default::default()
@@ -94,7 +85,6 @@ async fn get_environment(
 }
 
 async fn list_environments(call: Call, (): ()) -> RpcResult<EnvironmentListResponse> {
-    environment(&call, DEFAULT_ENVIRONMENT, Creation::IfMissing).await?;
     let item = |found: Object<Environment>| EnvironmentListItem {
         default: found.name.as_deref() == Some(DEFAULT_ENVIRONMENT),
         name: found.name.unwrap_or_default(),
@@ -102,42 +92,24 @@ async fn list_environments(call: Call, (): ()) -> RpcResult<EnvironmentListRespo
         environment_id: found.id,
         ..Default::default()
     };
-    let all = call
-        .core()
-        .apps
-        .environments
-        .list("", Page::default())
-        .await?;
+    let all = call.core().apps().environments().await?;
     Ok(EnvironmentListResponse {
         items: all.into_iter().map(item).collect(),
     })
 }
 
 async fn create_environment(call: Call, request: EnvironmentCreateRequest) -> RpcResult<()> {
-    environment(&call, &request.name, Creation::FailIfExists)
-        .await
-        .map(drop)
+    let apps = call.core().apps();
+    apps.environment(&request.name, Creation::FailIfExists)
+        .await?;
+    Ok(())
 }
 
 async fn delete_environment(call: Call, request: EnvironmentDeleteRequest) -> RpcResult<()> {
-    if environment_or_default(&request.name) == DEFAULT_ENVIRONMENT {
-        return Err(RpcError::invalid(
-            "The default environment cannot be deleted.",
-        ));
-    }
-    let core = call.core();
-    let found = environment(&call, &request.name, Creation::Lookup).await?;
-    for app in core
-        .apps
-        .catalog
-        .all()
-        .await?
-        .iter()
-        .filter(|app| app.environment == request.name)
-    {
-        core.stop_app(&app.id).await?;
-    }
-    core.apps.environments.delete(&found.id).await?;
+    call.core()
+        .workspace()
+        .delete_environment(&request.name)
+        .await?;
     call.warn(
         "sandlot keeps the secrets and volumes of a deleted environment. Delete them by name.",
     );

@@ -15,7 +15,7 @@ use tokio::sync::watch;
 use self::queue::Queue;
 use super::{Call, Function, Input, Outcome};
 use crate::clock::Moment;
-use crate::sandbox::{Ending, Reason};
+use crate::model::{Ending, Reason};
 use crate::{Error, Result, ids};
 
 /// At starting a container, and at an input whose container dies.

@@ -32,6 +32,7 @@ async fn start(call: Call, request: FunctionMapRequest) -> RpcResult<FunctionMap
     let invocation = request.function_call_invocation_type;
     let (started, ids) = call
         .core()
+        .functions()
         .call_function(
             &request.function_id,
             invocation,
@@ -52,6 +53,7 @@ async fn put_inputs(
 ) -> RpcResult<FunctionPutInputsResponse> {
     let ids = call
         .core()
+        .functions()
         .add_inputs(&request.function_call_id, payloads(&request.inputs))
         .await?;
     Ok(FunctionPutInputsResponse {
@@ -61,7 +63,7 @@ async fn put_inputs(
 
 /// Inputs run as they come, so their end changes nothing.
 async fn finish_inputs(call: Call, request: FunctionFinishInputsRequest) -> RpcResult<()> {
-    call.core().functions.call(&request.function_call_id)?;
+    call.core().functions().call(&request.function_call_id)?;
     Ok(())
 }
 
@@ -94,7 +96,7 @@ async fn get_outputs(
     call: Call,
     request: FunctionGetOutputsRequest,
 ) -> RpcResult<FunctionGetOutputsResponse> {
-    let functions = &call.core().functions;
+    let functions = call.core().functions();
     let asked = functions.call(&request.function_call_id)?;
     let seen = decode::entry_id(&request.last_entry_id);
     let wanted = match (request.start_idx, request.end_idx) {
@@ -159,7 +161,7 @@ async fn from_id(
     call: Call,
     request: FunctionCallFromIdRequest,
 ) -> RpcResult<FunctionCallFromIdResponse> {
-    let found = call.core().functions.call(&request.function_call_id)?;
+    let found = call.core().functions().call(&request.function_call_id)?;
     Ok(FunctionCallFromIdResponse {
         function_call_id: request.function_call_id,
         num_inputs: found.inputs().try_into().unwrap_or(i32::MAX),
@@ -173,6 +175,7 @@ async fn from_id(
 async fn cancel(call: Call, request: FunctionCallCancelRequest) -> RpcResult<()> {
     Ok(call
         .core()
+        .functions()
         .cancel_call(&request.function_call_id, request.terminate_containers)
         .await?)
 }

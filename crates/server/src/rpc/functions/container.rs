@@ -5,7 +5,7 @@ use std::time::Duration;
 use bytes::Bytes;
 use prost::Message;
 use sandlot_core::functions::{Container, Outcome};
-use sandlot_core::ids;
+use sandlot_core::ids::SandboxId;
 use sandlot_proto::client::function_input::ArgsOneof;
 use sandlot_proto::client::generic_result::GenericStatus;
 use sandlot_proto::client::*;
@@ -111,7 +111,7 @@ fn outcome(container: &Container, item: FunctionGetOutputsItem) -> Outcome {
     }
     let status = item.result.as_ref().map(GenericResult::status);
     let item = FunctionGetOutputsItem {
-        task_id: ids::task_of(&container.sandbox_id),
+        task_id: SandboxId::parse(&container.sandbox_id).task_id(),
         ..item
     };
     let answer = Bytes::from(item.encode_to_vec());

@@ -67,7 +67,11 @@ async fn create(call: Call, request: FunctionCreateRequest) -> RpcResult<Functio
         name: definition.function_name.clone(),
         app_version: 0,
         image_id: definition.image_id.clone(),
-        sdk_mount_id: call.core().sdk_mount(&definition.mount_ids).await?,
+        sdk_mount_id: call
+            .core()
+            .functions()
+            .sdk_mount(&definition.mount_ids)
+            .await?,
         secret_ids: definition.secret_ids.clone(),
         block_network: definition.block_network,
         is_restricted: definition.untrusted,
@@ -85,13 +89,14 @@ async fn create(call: Call, request: FunctionCreateRequest) -> RpcResult<Functio
         function_data: Some(data(definition)),
         ..Default::default()
     };
-    call.core().define_function(function).await?;
+    call.core().functions().define_function(function).await?;
     Ok(reply)
 }
 
 async fn get(call: Call, request: FunctionGetRequest) -> RpcResult<FunctionGetResponse> {
     let function = call
         .core()
+        .functions()
         .function_named(
             &request.environment_name,
             &request.app_name,

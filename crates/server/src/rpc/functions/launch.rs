@@ -59,7 +59,7 @@ impl Api for Launcher {
 /// The ids of all that deployed functions are started with, which pruning must spare.
 pub async fn needs_of_deployed_apps(core: &Core) -> Result<HashSet<String>> {
     let mut ids = HashSet::new();
-    for (function, images) in core.deployed_functions().await? {
+    for (function, images) in core.functions().deployed_functions().await? {
         let definition = definition_of(&function)?;
         let objects = definition.object_dependencies.into_iter();
         ids.extend(images);
@@ -100,7 +100,7 @@ async fn arguments(
     definition: Function,
     task_id: &str,
 ) -> Result<ContainerArguments> {
-    let app = core.apps.running(&function.app_id).await?;
+    let app = core.apps().running(&function.app_id).await?;
     // The entrypoint looks up each dependency's id here, and needs nothing more of it.
     let mut objects: BTreeMap<_, _> = definition
         .object_dependencies
@@ -108,7 +108,7 @@ async fn arguments(
         .map(|each| (each.object_id.clone(), None))
         .collect();
     for id in app.body.functions.values() {
-        let sibling = core.function(id).await?;
+        let sibling = core.functions().function(id).await?;
         let handle = metadata(&app.id, &definition_of(&sibling)?);
         objects.insert(
             id.clone(),

@@ -1,6 +1,6 @@
 //! What users are told of a sandbox, worked out from its record.
 //!
-//! `Account` is a public format, described by `docs/report.schema.json`.
+//! `SandboxReport` is a public format, described by `docs/report.schema.json`.
 
 mod advice;
 mod findings;
@@ -12,14 +12,12 @@ use serde::{Serialize, Serializer};
 
 pub use self::advice::advice;
 pub use self::findings::{Finding, FindingKind, findings};
-use crate::clock::unix_time;
-use crate::process::Outcome;
-use crate::record::{Attempt, Phase, ProcessRecord, Record};
-use crate::sandbox::Reason;
+use crate::model::{Outcome, Reason};
+use crate::record::{Attempt, ProcessRecord, Record};
 use crate::tags::Tags;
 
 #[derive(Serialize)]
-pub struct Account<'a> {
+pub struct SandboxReport<'a> {
     id: &'a str,
     app: &'a str,
     name: Option<&'a str>,
@@ -61,7 +59,7 @@ pub struct Account<'a> {
     connections: Vec<Connection<'a>>,
 }
 
-impl<'a> From<&'a Record> for Account<'a> {
+impl<'a> From<&'a Record> for SandboxReport<'a> {
     fn from(record: &'a Record) -> Self {
         let (definition, history) = (&record.definition, &record.history);
         let (ending, usage) = (record.status.result(), history.usage);
@@ -71,7 +69,7 @@ impl<'a> From<&'a Record> for Account<'a> {
             name: record.labels.name.as_deref(),
             tags: &record.labels.tags,
             image_id: &definition.image_id,
-            function_id: definition.function_id.as_deref(),
+            function_id: definition.role.function_id().map(|id| &**id),
             parent_id: definition.parent.as_ref().map(|it| &*it.sandbox_id),
             timeout_s: definition.timeout,
             idle_timeout_s: definition.idle_timeout,
@@ -176,54 +174,5 @@ fn whole_if_it_is<S: Serializer>(seconds: &Option<f64>, out: S) -> Result<S::Ok,
     match *seconds {
         Some(seconds) if seconds.fract() == 0.0 => out.serialize_u64(seconds as u64),
         other => other.serialize(out),
-    }
-}
-
-impl Record {
-    /// One sentence on why it ended, or on where it stands.
-    pub fn cause(&self) -> String {
-        match &self.status.phase {
-            Phase::Terminated(ending) => return ending.to_string(),
-            Phase::Scheduled => "The sandbox is waiting for its start.",
-            Phase::Starting if self.status.started_at.is_some() => {
-                "The sandbox is running, and its readiness probe has not passed yet."
-            }
-            Phase::Starting => "The sandbox is starting.",
-            Phase::Ready => "The sandbox is running.",
-            Phase::Terminating { .. } => "The sandbox is shutting down.",
-        }
-        .to_owned()
-    }
-
-    /// Real seconds from its creation to its end, or to now.
-    pub fn duration(&self) -> f64 {
-        (self.status.finished_at().unwrap_or_else(unix_time) - self.created_at).max(0.0)
-    }
-
-    /// The execs that users wrote, without the calls of `sb.filesystem`.
-    pub fn commands(&self) -> impl DoubleEndedIterator<Item = &ProcessRecord> {
-        self.execs.iter().filter(|exec| !exec.is_filesystem_call())
-    }
-
-    /// Older execs and calls of `sb.filesystem` that the record no longer lists.
-    pub fn execs_omitted(&self) -> u64 {
-        let listed = self.execs.len() as u64;
-        self.history.exec_count.saturating_sub(listed)
-    }
-
-    pub fn denials(&self) -> impl Iterator<Item = &Attempt> {
-        let attempts = self.history.connections.iter();
-        attempts.filter(|attempt| !attempt.allowed)
-    }
-
-    /// Nothing here stopped it, but on Modal a crowded host might have.
-    fn survived_over_its_request(&self) -> bool {
-        use Reason::{MemoryContention, MemoryLimit, MemoryThrashing};
-        let reason = self.status.result().map(|ending| ending.reason);
-        self.history.usage.peak_memory_bytes > self.definition.resources.memory_reserved()
-            && !matches!(
-                reason,
-                Some(MemoryLimit | MemoryContention | MemoryThrashing)
-            )
     }
 }

@@ -1,10 +1,12 @@
-//! Why a sandbox ended.
+//! Why a sandbox or a sidecar ended.
 
 use std::fmt;
 use std::str::FromStr;
 
 use serde::de::IntoDeserializer;
 use serde::{Deserialize, Serialize};
+
+use crate::Error;
 
 /// The reasons of Modal's status API.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
@@ -107,6 +109,9 @@ pub struct Ending {
     pub injected: bool,
     /// The process that the kernel chose, in a memory kill.
     pub victim: Option<String>,
+    /// The start failed because of the host, and not because of the sandbox's command.
+    #[serde(default)]
+    pub is_host_failure: bool,
 }
 
 impl Ending {
@@ -117,6 +122,7 @@ impl Ending {
             detail: None,
             injected: false,
             victim: None,
+            is_host_failure: false,
         }
     }
 
@@ -138,6 +144,13 @@ impl Ending {
         }
     }
 
+    pub(crate) fn start_failed(error: &Error) -> Self {
+        Self {
+            is_host_failure: !matches!(error, Error::Invalid(_)),
+            ..Self::new(Reason::StartFailed).because(error)
+        }
+    }
+
     pub fn because(self, detail: impl fmt::Display) -> Self {
         Self {
             detail: Some(detail.to_string()),
@@ -145,25 +158,11 @@ impl Ending {
         }
     }
 
-    pub(super) fn add_detail(&mut self, detail: String) {
+    pub(crate) fn add_detail(&mut self, detail: String) {
         self.detail = Some(match &self.detail {
             Some(earlier) => format!("{}; {detail}", unpunctuated(earlier)),
             None => detail,
         });
-    }
-}
-
-impl From<sandlot_runtime::MemoryKill> for Ending {
-    fn from(kill: sandlot_runtime::MemoryKill) -> Self {
-        let reason = if kill.over_own_limit {
-            Reason::MemoryLimit
-        } else {
-            Reason::MemoryContention
-        };
-        Self {
-            victim: kill.victim,
-            ..Self::new(reason)
-        }
     }
 }
 

@@ -1,9 +1,8 @@
 //! What to change, given how a sandbox fared.
 
 use super::words::{brief, command, cores, size, span};
-use crate::process::Outcome;
-use crate::record::{ProcessRecord, Record, Resources};
-use crate::sandbox::{Ending, LIFETIME_SECONDS, Reason};
+use crate::model::{Ending, LIFETIME_SECONDS, Outcome, Reason, Resources};
+use crate::record::{ProcessRecord, Record};
 
 /// Less throttling than this is not worth a change.
 const NOTABLE_THROTTLING: f64 = 0.5;

@@ -5,7 +5,7 @@ use std::fmt;
 use serde::Serialize;
 
 use super::words::{brief, command, destination, size};
-use crate::process::Outcome;
+use crate::model::Outcome;
 use crate::record::{OutputRecord, ProcessRecord, Record};
 
 /// The gravest first.

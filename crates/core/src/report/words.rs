@@ -2,7 +2,7 @@
 
 use std::time::{Duration, SystemTime};
 
-use crate::process::Outcome;
+use crate::model::Outcome;
 use crate::record::{Attempt, ProcessRecord, Record};
 
 pub fn size(bytes: u64) -> String {

@@ -1,0 +1,377 @@
+//! The task that owns a sandbox: from its start to its one ending.
+
+use std::future::pending;
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures::future::OptionFuture;
+use rustix::process::Signal;
+use sandlot_net::{Attachment, ContainerNetwork, Egress, PortSpec};
+use sandlot_runtime::{Backend, Exit, Limits, MemoryKill, ProcessHandle};
+use tracing::Instrument;
+
+use super::container::{Container, ContainerConfig, Live};
+use super::table::Table;
+use super::{BeforeStart, Probe, SNAPSHOT_TTL, Sandbox, files, probe, sampler, until};
+use crate::Result;
+use crate::clock::{Hold, fired, unix_time};
+use crate::faults::Plan;
+use crate::logs::Origin;
+use crate::model::{Ending, Event, Lifecycle, Outcome, Reason};
+use crate::process::{Capture, Process, Sinks};
+
+/// What it takes to start a sandbox.
+pub(super) struct Launch {
+    pub container: ContainerConfig,
+    pub backend: Backend,
+    pub limits: Limits,
+    pub egress: Egress,
+    pub ports: Vec<PortSpec>,
+    pub before_start: Option<BeforeStart>,
+}
+
+/// What makes a sandbox start, become ready or end without a request.
+pub(super) struct Triggers {
+    pub lifetime: Option<Duration>,
+    pub idle_timeout: Option<Duration>,
+    pub probe: Option<Probe>,
+    pub plan: Plan,
+    pub lifetime_is_injected: bool,
+    pub memory_limit_is_injected: bool,
+}
+
+pub(super) struct Supervisor {
+    sandbox: Arc<Sandbox>,
+    table: Arc<Table>,
+    triggers: Triggers,
+    /// Set as soon as there is something to destroy.
+    live: Option<Arc<Live>>,
+    main: Option<ProcessHandle>,
+}
+
+impl Supervisor {
+    pub fn new(sandbox: Arc<Sandbox>, table: Arc<Table>, triggers: Triggers) -> Self {
+        Self {
+            sandbox,
+            table,
+            triggers,
+            live: None,
+            main: None,
+        }
+    }
+
+    /// `hold` stops the clock until the sandbox's timers are set.
+    pub async fn run(mut self, launch: Box<Launch>, hold: Hold) {
+        if let Some(hold) = self.wait_until_due(hold).await {
+            // Boxed, so that an idle sandbox does not keep the memory of its start.
+            if let Err(error) = Box::pin(self.start(*launch)).await {
+                if let Some(live) = &self.live {
+                    end_if_out_of_memory(&self.sandbox, live);
+                }
+                self.sandbox.end(Ending::start_failed(&error));
+            }
+            if let Some(live) = &self.live {
+                self.watch(live, hold).await;
+            }
+        }
+        let mut ending = self.ending().await;
+        ending.injected |=
+            ending.reason == Reason::MemoryLimit && self.triggers.memory_limit_is_injected;
+        if ending.reason.is_graceful() {
+            Box::pin(self.give_grace()).await;
+        }
+        Box::pin(self.finish(ending)).await;
+    }
+
+    /// Waits until an ending has begun.
+    async fn ending(&self) -> Ending {
+        until(&self.sandbox.state, |state| {
+            state.lifecycle.ending().cloned()
+        })
+        .await
+    }
+
+    /// Waits out a fault rule's delay. `None` if the sandbox ended before it could start.
+    async fn wait_until_due(&self, mut hold: Hold) -> Option<Hold> {
+        let (sandbox, plan) = (&self.sandbox, &self.triggers.plan);
+        let delay = (plan.failed_start).map_or(plan.delay_start, |(after, _)| after);
+        if !delay.is_zero() {
+            let timer = sandbox.context.clock.after(delay);
+            drop(hold);
+            hold = tokio::select! {
+                hold = timer.fired() => hold,
+                _ = self.ending() => return None,
+            };
+        }
+        if let Some((_, reason)) = plan.failed_start {
+            sandbox.end(Ending::injected(reason));
+        }
+        sandbox.apply(Event::Due);
+        (!sandbox.is_ending()).then_some(hold)
+    }
+
+    async fn start(&mut self, mut launch: Launch) -> Result<()> {
+        let sandbox = &self.sandbox;
+        let spec = sandlot_runtime::SandboxSpec {
+            name: sandbox.id.to_string(),
+            backend: launch.backend,
+            limits: launch.limits.clone(),
+            container: launch.container.take_runtime_spec(),
+        };
+        let runtime = sandbox.context.runtime.create_sandbox(spec).await?;
+        let network = match self.connect(&runtime, &mut launch).await {
+            Ok(network) => network,
+            Err(error) => {
+                runtime.destroy().await;
+                return Err(error);
+            }
+        };
+        let live = Arc::new(Live {
+            main: Container::new(runtime.main().clone(), launch.container, None),
+            runtime,
+            network,
+            files_in_use: Default::default(),
+        });
+        self.live = Some(live.clone());
+        (sandbox.state).send_modify(|state| state.live = Some(live.clone()));
+
+        self.main = start_main(sandbox, &live.main, &sandbox.main).await?;
+        if let Some(main) = self.main.clone() {
+            let owner = sandbox.clone();
+            let follow = async move {
+                let outcome = outcome_of(&owner, &live, main.wait().await);
+                owner.main.finish(outcome);
+                if outcome != Outcome::Interrupted {
+                    owner.end(Ending::exit(outcome.exit_code()));
+                }
+            };
+            sandbox.tasks.spawn(follow.in_current_span());
+        }
+        sandbox.activity.touch();
+        let has_probe = self.triggers.probe.is_some();
+        sandbox.apply(Event::Started { has_probe });
+        Ok(())
+    }
+
+    /// Gives the main container its network and its tunnels.
+    async fn connect(
+        &self,
+        runtime: &sandlot_runtime::Sandbox,
+        launch: &mut Launch,
+    ) -> Result<Arc<ContainerNetwork>> {
+        let (sockets, source) = (
+            runtime.main().take_sockets()?,
+            Arc::new(runtime.main().clone()),
+        );
+        let attachment = Attachment {
+            egress: std::mem::take(&mut launch.egress),
+            ..Attachment::default()
+        };
+        let networks = &self.sandbox.context.network;
+        let network = Arc::new(networks.attach(sockets, source, attachment).await?);
+        let tunnels = network.open_tunnels(&launch.ports).await?;
+        self.sandbox.tunnels.get_or_init(|| tunnels);
+        if let Some(before_start) = launch.before_start.take() {
+            let variables = before_start(network.clone()).await?;
+            launch.container.env.extend(variables);
+        }
+        Ok(network)
+    }
+
+    /// Returns once an ending has begun.
+    async fn watch(&self, live: &Arc<Live>, hold: Hold) {
+        let (sandbox, triggers) = (&*self.sandbox, &self.triggers);
+        let clock = &sandbox.context.clock;
+        let lifetime = triggers.lifetime.map(|lifetime| clock.after(lifetime));
+        let planned = triggers.plan.ending.map(|(after, reason)| {
+            let timer = clock.after(after);
+            async move { (reason, timer.fired().await) }
+        });
+        let idle = (triggers.idle_timeout).map(|it| sandbox.activity.idle_for(it, &live.network));
+        let probing = (triggers.probe.as_ref()).map(|it| Box::pin(probe::run(sandbox, live, it)));
+        let background = async {
+            let (probing, sampling) = (OptionFuture::from(probing), sampler::run(sandbox, live));
+            tokio::join!(probing, sampling, live.main.commit_in_background());
+            pending::<Ending>().await
+        };
+        drop(hold);
+        let (ending, _hold) = tokio::select! {
+            biased;
+            _ = self.ending() => return,
+            kill = live.runtime.memory_kill() => (memory_ending(kill), None),
+            Some((reason, hold)) = OptionFuture::from(planned) => (Ending::injected(reason), Some(hold)),
+            hold = fired(lifetime) => {
+                let injected = triggers.lifetime_is_injected;
+                (Ending { injected, ..Ending::new(Reason::Timeout) }, Some(hold))
+            }
+            Some(hold) = OptionFuture::from(idle) => (Ending::new(Reason::IdleTimeout), Some(hold)),
+            () = live.main.runtime.gone() => {
+                end_if_out_of_memory(sandbox, live);
+                (Ending::new(Reason::PlatformError).because("its init process died"), None)
+            }
+            never = background => (never, None),
+        };
+        sandbox.end(ending);
+    }
+
+    /// Interrupts the main process, and gives it time to exit.
+    async fn give_grace(&self) {
+        let (sandbox, state) = (&self.sandbox, &self.sandbox.state);
+        let delay = state.borrow().lifecycle.injected_delay();
+        let delay = delay.map(|delay| sandbox.context.clock.after(delay));
+        let wait = async {
+            if let Some(main) = &self.main {
+                main.signal_group(Signal::INT.as_raw()).await;
+            }
+            if let Some(delay) = delay {
+                state.send_modify(|state| state.hold = None);
+                let hold = delay.fired().await;
+                state.send_modify(|state| state.hold = Some(hold));
+            } else if self.main.is_some() {
+                drop(tokio::time::timeout(Lifecycle::GRACE, sandbox.main.finished()).await);
+            }
+        };
+        sandbox.context.stopping.run_until_cancelled(wait).await;
+    }
+
+    /// The one place where a sandbox ends. Its result shows only once all that it leaves is in place.
+    async fn finish(&self, mut ending: Ending) {
+        let sandbox = &self.sandbox;
+        if let Some(live) = &self.live {
+            sandbox.measure(live).await;
+            sandbox.recorder.add_sample();
+            live.runtime.kill().await;
+            live.network.close();
+        }
+        sandbox.tasks.close();
+        sandbox.tasks.wait().await;
+        close_main(sandbox, &sandbox.main, &ending).await;
+        if let Some(live) = &self.live {
+            sandbox.measure(live).await;
+            live.main.commit_at_end(&sandbox.id, &mut ending).await;
+        }
+        self.publish(ending).await;
+
+        if sandbox.definition().exit_snapshot {
+            self.take_exit_snapshot().await;
+        }
+        if let Some(live) = &self.live {
+            let _unused = live.files_in_use.write().await;
+            live.runtime.destroy().await;
+        }
+        self.table.evict_ended().await;
+    }
+
+    /// Stores the result and frees the sandbox's name, and only then shows the result to clients.
+    async fn publish(&self, ending: Ending) {
+        let sandbox = &self.sandbox;
+        tracing::debug!(%ending, "ended");
+        let mut saver = sandbox.recorder.saver(&sandbox.context).await;
+        let mut lifecycle = sandbox.state.borrow().lifecycle.clone();
+        lifecycle.apply(Event::Finished(ending), unix_time());
+        saver.save(lifecycle.status()).await;
+        self.table.retire(sandbox);
+        sandbox.state.send_modify(|state| {
+            (state.lifecycle, state.live, state.hold) = (lifecycle, None, None);
+        });
+        sandbox.context.logs.wake();
+    }
+
+    async fn take_exit_snapshot(&self) {
+        let sandbox = &self.sandbox;
+        let snapshot = match &self.live {
+            Some(live) => files::snapshot(&sandbox.context, &live.main, Some(SNAPSHOT_TTL))
+                .await
+                .map_err(|error| error.to_string()),
+            None => Err("The Sandbox never started.".to_owned()),
+        };
+        (sandbox.recorder).update(|history| history.exit_snapshot = Some(snapshot));
+        sandbox.save().await;
+        sandbox.state.send_modify(|_| ());
+    }
+}
+
+/// Starts the main process of a container of any role, if it has one, and takes in its output.
+pub(super) async fn start_main(
+    sandbox: &Arc<Sandbox>,
+    container: &Container,
+    process: &Process,
+) -> Result<Option<ProcessHandle>> {
+    let Some(spawned) = container.spawn_main().await? else {
+        process.start_idle();
+        return Ok(None);
+    };
+    let definition = sandbox.definition();
+    let origin = Origin {
+        app_id: definition.app_id.clone(),
+        sandbox_id: sandbox.id.to_string(),
+        function_id: definition.role.function_id().cloned(),
+        sidecar: container.sidecar.clone(),
+    };
+    // No call reads a sidecar's output, so it must not count towards the sandbox's limit.
+    let capture = match container.sidecar {
+        Some(_) => Capture::ForRecord,
+        None => Capture::Keep,
+    };
+    let sinks = Sinks {
+        space: sandbox.space.clone(),
+        stdout: capture,
+        stderr: capture,
+        logs: Some((sandbox.context.logs.clone(), Arc::new(origin))),
+    };
+    let (owner, handle) = (sandbox.clone(), spawned.handle.clone());
+    let drained = process.connect(spawned, sinks);
+    (sandbox.tasks).spawn(async move { end_if_output_is_lost(&owner, drained.await) });
+    Ok(Some(handle))
+}
+
+/// Gives an outcome to a main process that has none: it never ran, or stood for no command.
+pub(super) async fn close_main(sandbox: &Sandbox, main: &Process, ending: &Ending) {
+    if main.outcome().is_some() {
+        return;
+    }
+    let (outcome, message) = match (&ending.detail, ending.reason) {
+        (Some(detail), Reason::StartFailed) => {
+            (Outcome::Code(ending.exit_code), format!("{detail}\n"))
+        }
+        _ => (Outcome::Interrupted, String::new()),
+    };
+    main.never_ran(outcome, &message, &sandbox.space).await;
+}
+
+/// Output is never dropped silently: a sandbox whose output cannot be kept ends.
+pub(super) fn end_if_output_is_lost(sandbox: &Sandbox, drained: Result<()>) {
+    if let Err(error) = drained {
+        sandbox.end(Ending::new(Reason::PlatformError).because(error));
+    }
+}
+
+/// An exit can arrive before the news of the memory kill that caused it, so that is asked for first.
+pub(super) fn outcome_of(sandbox: &Sandbox, live: &Live, exit: Exit) -> Outcome {
+    let was_memory = end_if_out_of_memory(sandbox, live);
+    match exit {
+        _ if was_memory => Outcome::Interrupted,
+        Exit::Code(code) => Outcome::Code(code),
+        Exit::Signal(signal) if signal != Signal::KILL.as_raw() || !sandbox.is_ending() => {
+            Outcome::Signal(signal)
+        }
+        Exit::Signal(_) | Exit::ContainerGone => Outcome::Interrupted,
+    }
+}
+
+/// Returns whether the kernel has killed one of its processes for want of memory.
+fn end_if_out_of_memory(sandbox: &Sandbox, live: &Live) -> bool {
+    let kill = live.runtime.memory_kill_now();
+    kill.map(|kill| sandbox.end(memory_ending(kill))).is_some()
+}
+
+fn memory_ending(kill: MemoryKill) -> Ending {
+    let reason = match kill.over_own_limit {
+        true => Reason::MemoryLimit,
+        false => Reason::MemoryContention,
+    };
+    Ending {
+        victim: kill.victim,
+        ..Ending::new(reason)
+    }
+}

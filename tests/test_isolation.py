@@ -9,6 +9,7 @@ from support import Identity, sh, sleeper, unique, wait_until
 
 # CHOWN, DAC_OVERRIDE, FOWNER, FSETID, KILL, SETGID, SETUID, SETPCAP, NET_BIND_SERVICE, NET_RAW,
 # SYS_CHROOT, MKNOD, AUDIT_WRITE and SETFCAP.
+CAP_SYS_PTRACE = 19
 DOCKER_CAPABILITIES = 0xA80425FB
 
 
@@ -92,8 +93,9 @@ def test_init_reaps_orphans(box):
 
 def test_a_process_has_dockers_capabilities_a_filter_and_default_signals(box):
     status = status_fields(box.exec("cat", "/proc/self/status").stdout.read())
+    yama = sh(box, "cat /proc/sys/kernel/yama/ptrace_scope", check=False).out not in ("", "0\n")
     for kind in ("CapPrm", "CapEff", "CapBnd"):
-        assert int(status[kind], 16) == DOCKER_CAPABILITIES
+        assert int(status[kind], 16) == DOCKER_CAPABILITIES | yama << CAP_SYS_PTRACE
     for kind in ("CapInh", "CapAmb", "SigIgn", "SigBlk"):
         assert int(status[kind], 16) == 0
     assert status["Seccomp"] == "2"
@@ -123,6 +125,7 @@ def test_kernel_settings_are_read_only_and_the_rest_is_its_own(box):
     assert mounts["/sys"] == ("sysfs", "ro")
     assert mounts["/dev/pts"] == ("devpts", "rw")
     assert mounts["/dev/shm"] == ("tmpfs", "rw")
+    assert mounts.pop("/sys/fs/cgroup/cpu/cpu.shares") == ("tmpfs", "rw")
     assert {mode for point, (_, mode) in mounts.items() if point.startswith("/sys/fs")} == {"ro"}
     assert "Read-only" in fails(box, "touch /__modal/.bin/modal-sandbox-fs-tools")
 

@@ -15,13 +15,15 @@ use rustix::event::{PollFd, PollFlags, poll};
 use rustix::io::retry_on_intr;
 use rustix::net::{AddressFamily, SocketFlags, SocketType, netlink, socket_with};
 use rustix::process::{WaitOptions, wait};
+use sandlot_sys::{Notification, SeccompListener};
 
 use crate::container::cgroup::{ForkResult, Placement};
 use crate::failure::{Result, Step, log};
+use crate::intercept::Interceptor;
 use crate::protocol::{
     Exit, Exited, Namespace, ProcessSpec, Progress, Request, SocketKind, SpawnFailure,
 };
-use crate::{channel, exec};
+use crate::{channel, exec, intercept};
 
 const OOM_SCORE: &str = "/proc/self/oom_score_adj";
 /// When the host runs out of memory, the kernel picks a workload before anything else.
@@ -34,14 +36,22 @@ pub struct Init {
     own_oom_score: Vec<u8>,
     /// The daemon's id for each process that it asked for and that still runs.
     running: HashMap<Pid, u64>,
+    interceptor: Option<Interceptor>,
 }
 
 /// What a newly forked child has left to do.
 struct Child {
-    process: ProcessSpec,
-    progress: OwnedFd,
-    streams: Vec<OwnedFd>,
     placed: bool,
+    task: Task,
+}
+
+enum Task {
+    Exec {
+        process: ProcessSpec,
+        progress: OwnedFd,
+        streams: Vec<OwnedFd>,
+    },
+    Help(Notification),
 }
 
 impl Init {
@@ -58,7 +68,12 @@ impl Init {
                 .step(OOM_SCORE)?,
             own_oom_score: fs::read(OOM_SCORE).step(OOM_SCORE)?,
             running: HashMap::new(),
+            interceptor: None,
         })
+    }
+
+    pub fn intercept(&mut self, listener: Option<SeccompListener>) {
+        self.interceptor = listener.map(Interceptor::new);
     }
 
     pub fn run(mut self, daemon: OwnedFd) {
@@ -70,24 +85,36 @@ impl Init {
             _ => return,
         };
         // A path through /proc/self/fd must find nothing of init's, least of all a host's folder.
-        drop((daemon, self.child_signals, self.oom_score));
-        let failure = match self.placement.enter(child.placed) {
-            Ok(()) => exec::run(&child.process, child.streams, &child.progress),
-            Err(failure) => SpawnFailure::Other(failure),
-        };
-        let _ = channel::send(&child.progress, &Progress::Failed(failure), &[]);
-        sandlot_sys::exit_now(127)
+        drop((daemon, self.child_signals, self.oom_score, self.interceptor));
+        match (child.task, self.placement.enter(child.placed)) {
+            (Task::Help(call), Ok(())) => intercept::help(&call),
+            (Task::Help(_), Err(_)) => sandlot_sys::exit_now(0),
+            (
+                Task::Exec {
+                    process,
+                    progress,
+                    streams,
+                },
+                entered,
+            ) => {
+                let failure = match entered {
+                    Ok(()) => exec::run(&process, streams, &progress),
+                    Err(failure) => SpawnFailure::Other(failure),
+                };
+                let _ = channel::send(&progress, &Progress::Failed(failure), &[]);
+                sandlot_sys::exit_now(127)
+            }
+        }
     }
 
     /// Returns in init when the daemon has gone, and in each child as soon as it is forked.
     fn serve(&mut self, daemon: &OwnedFd) -> std::io::Result<Option<Child>> {
         loop {
-            let mut watched = [
-                PollFd::new(daemon, PollFlags::IN),
-                PollFd::new(&self.child_signals, PollFlags::IN),
-            ];
-            retry_on_intr(|| poll(&mut watched, None))?;
-            let [requested, signalled] = watched.map(|fd| !fd.revents().is_empty());
+            let [called, requested, signalled] = self.wait(daemon)?;
+            // First, since a signal can interrupt a call until it has been received.
+            if let Some(interceptor) = self.interceptor.as_mut().filter(|_| called) {
+                interceptor.receive();
+            }
             if signalled {
                 self.child_signals.read_signal()?;
                 self.reap(daemon)?;
@@ -100,7 +127,50 @@ impl Init {
                     return Ok(Some(child));
                 }
             }
+            if let Some(child) = self.start_helper() {
+                return Ok(Some(child));
+            }
         }
+    }
+
+    /// Whether there is an intercepted call, a request, and a child that has ended.
+    fn wait(&self, daemon: &OwnedFd) -> std::io::Result<[bool; 3]> {
+        let calls = match &self.interceptor {
+            Some(interceptor) => PollFd::new(interceptor, PollFlags::IN),
+            None => PollFd::new(daemon, PollFlags::empty()),
+        };
+        let mut watched = [
+            calls,
+            PollFd::new(daemon, PollFlags::IN),
+            PollFd::new(&self.child_signals, PollFlags::IN),
+        ];
+        retry_on_intr(|| poll(&mut watched, None))?;
+        Ok(watched.map(|fd| !fd.revents().is_empty()))
+    }
+
+    fn start_helper(&mut self) -> Option<Child> {
+        loop {
+            let call = self.interceptor.as_mut()?.next_call()?;
+            let helper = match self.fork() {
+                Ok(ForkResult::Child { placed }) => {
+                    let task = Task::Help(call);
+                    return Some(Child { placed, task });
+                }
+                Ok(ForkResult::Parent(pid)) => Some(pid),
+                Err(_) => None,
+            };
+            self.interceptor.as_mut()?.forked(call, helper);
+        }
+    }
+
+    fn fork(&self) -> Result<ForkResult> {
+        // The child inherits the score. It could not set its own, as it is not dumpable.
+        let _ = self.oom_score.write_at(WORKLOAD_OOM_SCORE, 0);
+        let forked = self.placement.fork();
+        if !matches!(forked, Ok(ForkResult::Child { .. })) {
+            let _ = self.oom_score.write_at(&self.own_oom_score, 0);
+        }
+        forked
     }
 
     fn reap(&mut self, daemon: &OwnedFd) -> std::io::Result<()> {
@@ -110,8 +180,11 @@ impl Init {
             let Some(exit) = status.exit_status().map(Exit::Code).or(signal) else {
                 continue;
             };
-            if let Some(id) = self.running.remove(&Pid::from_raw(pid.as_raw_pid())) {
+            let pid = Pid::from_raw(pid.as_raw_pid());
+            if let Some(id) = self.running.remove(&pid) {
                 channel::send(daemon, &Exited { id, exit }, &[])?;
+            } else if let Some(interceptor) = &mut self.interceptor {
+                interceptor.reaped(pid, exit);
             }
         }
         Ok(())
@@ -137,16 +210,14 @@ impl Init {
         progress: OwnedFd,
         streams: Vec<OwnedFd>,
     ) -> Option<Child> {
-        // The child inherits the score. It could not set its own, as it is not dumpable.
-        let _ = self.oom_score.write_at(WORKLOAD_OOM_SCORE, 0);
-        let report = match self.placement.fork() {
+        let report = match self.fork() {
             Ok(ForkResult::Child { placed }) => {
-                return Some(Child {
+                let task = Task::Exec {
                     process,
                     progress,
                     streams,
-                    placed,
-                });
+                };
+                return Some(Child { placed, task });
             }
             Ok(ForkResult::Parent(pid)) => {
                 self.running.insert(pid, id);
@@ -154,7 +225,6 @@ impl Init {
             }
             Err(failure) => Progress::Failed(SpawnFailure::Other(failure)),
         };
-        let _ = self.oom_score.write_at(&self.own_oom_score, 0);
         let _ = channel::send(&progress, &report, &[]);
         None
     }

@@ -9,6 +9,7 @@ mod container;
 mod exec;
 mod failure;
 mod init;
+mod intercept;
 pub mod launcher;
 pub mod protocol;
 pub mod tool;

@@ -89,6 +89,16 @@ pub enum Owners {
     Pretended,
 }
 
+impl Owners {
+    /// How many ids are mapped, from 0 up.
+    pub fn count(self) -> u32 {
+        match self {
+            Self::Real => crate::ID_COUNT,
+            Self::Pretended => 1,
+        }
+    }
+}
+
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Overlay {
     /// Bottom first.
@@ -120,6 +130,7 @@ pub struct Mount {
     pub read_only: bool,
     /// Whether it lies on a guard: an empty, read-only mount that stays when the overlay goes.
     pub guarded: bool,
+    pub refuse_hard_links: bool,
 }
 
 #[derive(Debug, Clone, Copy, Serialize, Deserialize)]

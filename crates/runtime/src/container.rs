@@ -8,10 +8,11 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 use sandlot_agent::protocol::{
-    self, Attached, Cgroup, Job, Namespace, Overlay, Request, Setup, SocketKind,
+    self, Attached, Job, Namespace, Overlay, Request, Setup, SocketKind,
 };
 use sandlot_sys::{NetworkSockets, SocketSource};
 
+use crate::cgroup::Group;
 use crate::error::{Error, Result};
 use crate::init::Init;
 use crate::launcher::{Launcher, Worker};
@@ -31,7 +32,7 @@ pub(crate) struct SandboxContext {
     pub folder: PathBuf,
     /// Holds the changes to roots. With a disk limit, only agents see what is mounted there.
     pub disk: PathBuf,
-    pub cgroup: Cgroup,
+    pub group: Arc<Group>,
     pub memory_limit: Option<u64>,
 }
 
@@ -58,6 +59,7 @@ impl SandboxContext {
             overlay: self.overlay(&self.folder, mount.layers)?,
             read_only: mount.read_only,
             guarded: mount.guarded,
+            refuse_hard_links: mount.refuse_hard_links,
         })
     }
 
@@ -75,7 +77,7 @@ impl SandboxContext {
             mounts: mounts.collect::<Result<_>>()?,
             files: spec.files,
             links: spec.links,
-            cgroup: self.cgroup.clone(),
+            cgroup: self.group.for_agent(),
             memory_limit: self.memory_limit,
         })
     }
@@ -119,8 +121,8 @@ impl Container {
         let pidfd = handles.next().ok_or(Error::Gone)?;
         tracing::debug!(backend = sandbox.backend.name(), "a container is set up");
         Ok(Self(Arc::new(ContainerState {
+            init: Init::watch(worker.0, pidfd, sandbox.group.clone())?,
             sandbox,
-            init: Init::watch(worker.0, pidfd)?,
             upper,
             mounts: Mutex::new(mounts),
             changing_mounts: tokio::sync::Mutex::default(),

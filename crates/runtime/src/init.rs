@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
+use std::time::Duration;
 
 use parking_lot::Mutex;
 use rustix::process::{Signal, pidfd_send_signal};
@@ -13,8 +14,16 @@ use tokio::io::unix::AsyncFd;
 use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 
+use crate::cgroup::Group;
 use crate::channel::Channel;
 use crate::error::{Error, Result, Step};
+
+/// Init sends the signal, and on a busy host may not have done so by the first check.
+const KILL_CHECKS: [Duration; 3] = [
+    Duration::from_millis(20),
+    Duration::from_millis(200),
+    Duration::from_secs(1),
+];
 
 pub struct Init {
     pub channel: Channel,
@@ -22,6 +31,7 @@ pub struct Init {
     /// `None` once the container has gone.
     waiters: Mutex<Option<Waiters>>,
     pub gone: CancellationToken,
+    group: Arc<Group>,
 }
 
 /// Who waits for each process's exit.
@@ -32,12 +42,13 @@ struct Waiters {
 }
 
 impl Init {
-    pub fn watch(channel: Channel, pidfd: OwnedFd) -> Result<Arc<Self>> {
+    pub fn watch(channel: Channel, pidfd: OwnedFd, group: Arc<Group>) -> Result<Arc<Self>> {
         let init = Arc::new(Self {
             channel,
             pidfd: crate::watch(pidfd, Interest::READABLE).step("watching init")?,
             waiters: Mutex::new(Some(Waiters::default())),
             gone: CancellationToken::new(),
+            group,
         });
         tokio::spawn(init.clone().listen());
         Ok(init)
@@ -75,6 +86,31 @@ impl Init {
         if pidfd_send_signal(&self.pidfd, Signal::KILL).is_err() {
             self.channel.hang_up();
         }
+        self.hasten_kills();
+    }
+
+    pub async fn signal_group(&self, id: u64, pid: i32, signal: i32) {
+        let request = Request::SignalGroup { id, pid, signal };
+        // If init has gone, so has the group.
+        let _ = self.channel.send(&request, &[]).await;
+        if signal == Signal::KILL.as_raw() {
+            self.hasten_kills();
+        }
+    }
+
+    /// Sees to it that a CPU quota does not delay the exit of the processes just killed.
+    fn hasten_kills(&self) {
+        if !self.group.has_quota() {
+            return;
+        }
+        let (group, gone) = (self.group.clone(), self.gone.clone());
+        tokio::spawn(gone.run_until_cancelled_owned(async move {
+            for pause in KILL_CHECKS {
+                tokio::time::sleep(pause).await;
+                let group = group.clone();
+                let _ = tokio::task::spawn_blocking(move || group.unthrottle_killed()).await;
+            }
+        }));
     }
 
     pub async fn namespace(&self, kind: Namespace) -> Result<OwnedFd> {

@@ -74,10 +74,7 @@ impl ProcessHandle {
 
     /// Signals the process and those of its descendants that stayed in its group.
     pub async fn signal_group(&self, signal: i32) {
-        let (id, pid) = (self.id, self.pid);
-        let request = Request::SignalGroup { id, pid, signal };
-        // If init has gone, so has the group.
-        let _ = self.init.channel.send(&request, &[]).await;
+        self.init.signal_group(self.id, self.pid, signal).await;
     }
 }
 

@@ -7,7 +7,6 @@ use parking_lot::Mutex;
 use sandlot_agent::protocol::Namespace;
 use tokio::sync::OnceCell;
 
-use crate::cgroup::Group;
 use crate::container::SandboxContext;
 use crate::error::{Error, Result, Step, blocking};
 use crate::{
@@ -23,7 +22,6 @@ pub struct Sandbox {
 /// All that must be freed.
 struct Resources {
     context: Arc<SandboxContext>,
-    group: Group,
     containers: Mutex<Containers>,
     released: OnceCell<()>,
 }
@@ -52,12 +50,11 @@ impl Sandbox {
                 None => folder.clone(),
             },
             folder,
-            cgroup: group.for_agent(),
+            group: Arc::new(group),
             memory_limit: spec.limits.memory_bytes,
         });
         let resources = Arc::new(Resources {
             context: context.clone(),
-            group,
             containers: Mutex::default(),
             released: OnceCell::new(),
         });
@@ -114,22 +111,22 @@ impl Sandbox {
 
     /// Zero for what this host has no cgroup to measure. Totals outlast the sandbox.
     pub fn usage(&self) -> Usage {
-        self.resources.group.usage()
+        self.resources.context.group.usage()
     }
 
     /// False if none of its processes has had the CPU since the last [`Self::usage`].
     pub fn may_have_run(&self) -> bool {
-        self.resources.group.may_have_run()
+        self.resources.context.group.may_have_run()
     }
 
     /// Returns when the kernel has killed one of its processes for want of memory. Cancel safe.
     pub async fn memory_kill(&self) -> MemoryKill {
-        self.resources.group.memory_kill().await
+        self.resources.context.group.memory_kill().await
     }
 
     /// A process's exit can arrive before the notice of the kill that caused it, so ask at each.
     pub fn memory_kill_now(&self) -> Option<MemoryKill> {
-        self.resources.group.memory_kill_now()
+        self.resources.context.group.memory_kill_now()
     }
 
     /// Ends every process of every container. The files stay.
@@ -172,7 +169,7 @@ impl Resources {
         let release = async || {
             self.kill().await;
             let (resources, context) = (self.clone(), &self.context);
-            let group = blocking(move || resources.group.remove());
+            let group = blocking(move || resources.context.group.remove());
             let files = async {
                 if context.disk != context.folder {
                     // Removing a mount point unmounts it in every other mount namespace.

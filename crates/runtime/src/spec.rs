@@ -49,7 +49,7 @@ pub struct ContainerSpec {
 }
 
 /// An overlay with an upper directory of its own.
-#[derive(Debug, Clone)]
+#[derive(Debug, Default, Clone)]
 pub struct Mount {
     pub target: String,
     /// Bottom first. May be empty.
@@ -58,6 +58,8 @@ pub struct Mount {
     /// Whether writes to the target fail from its unmount until the next mount there. Otherwise
     /// they land in the folder beneath.
     pub guarded: bool,
+    /// Whether making a hard link fails. It holds only if the container starts with such a mount.
+    pub refuse_hard_links: bool,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]

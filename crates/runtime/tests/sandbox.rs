@@ -120,6 +120,7 @@ async fn mounts_come_and_go_unless_they_are_in_use() {
         layers: Vec::<PathBuf>::new(),
         read_only: false,
         guarded: false,
+        refuse_hard_links: false,
     };
     main.mount(mount).await.unwrap();
     run(main, shell("echo written >/data/in/file")).await;
@@ -160,6 +161,7 @@ async fn no_write_lands_beneath_guarded_mounts_while_they_are_replaced() {
         layers: Vec::new(),
         read_only: false,
         guarded: true,
+        refuse_hard_links: false,
     };
     let writable = async || {
         let script = "for at in /a /a/b /a/b/c; do (>$at/file) 2>&- && echo -n $at,; done";
@@ -189,6 +191,24 @@ async fn no_write_lands_beneath_guarded_mounts_while_they_are_replaced() {
         main.unmount("/a").await.unwrap();
         assert_eq!(writable().await, "");
     }
+    fixture.finish().await;
+}
+
+#[tokio::test]
+async fn only_a_mount_that_is_asked_to_refuses_hard_links() {
+    let fixture = Fixture::new(Limits::default()).await;
+    let mut spec = busybox(&fixture.folder);
+    spec.mounts = Vec::from(
+        [("/plain", false), ("/strict", true)].map(|(target, refuse)| Mount {
+            target: target.to_owned(),
+            refuse_hard_links: refuse,
+            ..Mount::default()
+        }),
+    );
+    let container = fixture.sandbox.add_container(spec, SidecarNetwork::Own);
+    let script = "for at in / /plain /strict; do cd $at; >a; busybox ln a b 2>&1; done";
+    let said = run(&container.await.unwrap(), shell(script)).await.1;
+    assert_eq!(said, "ln: b: Operation not permitted\n");
     fixture.finish().await;
 }
 

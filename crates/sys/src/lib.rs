@@ -17,7 +17,7 @@ pub use process::{
     Forked, close_inherited_descriptors, exit_now, fork, fork_init, fork_into_cgroup,
     keep_ended_children, reap_children_automatically, reset_signals, tie_to_parent,
 };
-pub use seccomp::load_seccomp_filter;
+pub use seccomp::{Notification, SeccompListener, load_seccomp_filter};
 pub use socket::{NetworkSockets, SocketKind, SocketSource, network_namespace_of};
 
 fn checked(result: impl Into<i64>) -> std::io::Result<i64> {

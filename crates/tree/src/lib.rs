@@ -27,6 +27,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 pub use copy::CopySpec;
+pub use entry::Meta;
 pub use failure::{Failure, FailureKind};
 pub use layer::{Limits, Target, Usage};
 pub use meter::TarMeter;

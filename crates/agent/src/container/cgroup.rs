@@ -1,9 +1,9 @@
 //! Starting processes inside the sandbox's cgroup from an init that stays outside it.
 
-use std::fs::File;
+use std::fs::{self, File, Permissions};
 use std::io::Write;
 use std::os::fd::AsFd;
-use std::os::unix::fs::chown;
+use std::os::unix::fs::{PermissionsExt, chown};
 use std::path::Path;
 
 use nix::sched::{CloneFlags, unshare};
@@ -43,7 +43,10 @@ impl Placement {
             Cgroup::V2(group) => {
                 // A birth is judged by init's own rights, over this group and the one above both.
                 for directory in group.ancestors().take(2) {
-                    chown(directory.join("cgroup.procs"), Some(0), None)
+                    // The daemon keeps its own right to move processes, through the file's group.
+                    let file = directory.join("cgroup.procs");
+                    chown(&file, Some(0), None)
+                        .and_then(|()| fs::set_permissions(file, Permissions::from_mode(0o664)))
                         .step(format_args!("taking over {}", directory.display()))?;
                 }
                 Ok(Self {

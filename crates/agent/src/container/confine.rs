@@ -1,34 +1,34 @@
 //! Giving up privileges.
 
-use std::fs::File;
+use std::fs::{self, File};
 use std::io::{self, Write};
 use std::os::fd::OwnedFd;
 
-use caps::{CapSet, Capability, CapsHashSet};
 use nix::errno::Errno;
 use nix::sched::{CloneFlags, setns};
 use nix::unistd::setgroups;
 use rustix::fs::{Mode, OFlags, openat};
+use rustix::thread::{
+    CapabilitySet, CapabilitySets, remove_capability_from_bounding_set, set_capabilities,
+};
 
 use crate::failure::{Result, Step};
 
 /// Docker's default set. It holds only over the sandbox's own ids and network.
-const KEPT: [Capability; 14] = [
-    Capability::CAP_AUDIT_WRITE,
-    Capability::CAP_CHOWN,
-    Capability::CAP_DAC_OVERRIDE,
-    Capability::CAP_FOWNER,
-    Capability::CAP_FSETID,
-    Capability::CAP_KILL,
-    Capability::CAP_MKNOD,
-    Capability::CAP_NET_BIND_SERVICE,
-    Capability::CAP_NET_RAW,
-    Capability::CAP_SETFCAP,
-    Capability::CAP_SETGID,
-    Capability::CAP_SETPCAP,
-    Capability::CAP_SETUID,
-    Capability::CAP_SYS_CHROOT,
-];
+const KEPT: CapabilitySet = CapabilitySet::AUDIT_WRITE
+    .union(CapabilitySet::CHOWN)
+    .union(CapabilitySet::DAC_OVERRIDE)
+    .union(CapabilitySet::FOWNER)
+    .union(CapabilitySet::FSETID)
+    .union(CapabilitySet::KILL)
+    .union(CapabilitySet::MKNOD)
+    .union(CapabilitySet::NET_BIND_SERVICE)
+    .union(CapabilitySet::NET_RAW)
+    .union(CapabilitySet::SETFCAP)
+    .union(CapabilitySet::SETGID)
+    .union(CapabilitySet::SETPCAP)
+    .union(CapabilitySet::SETUID)
+    .union(CapabilitySet::SYS_CHROOT);
 
 pub fn join_user_namespace(namespace: OwnedFd) -> Result<()> {
     match setgroups(&[]) {
@@ -49,18 +49,39 @@ pub fn forbid_user_namespaces(limits: File) -> Result<()> {
     write().step("forbidding nested user namespaces")
 }
 
-/// Init keeps `CAP_SYS_ADMIN`, which its children need for their cgroup namespace. It is outside
-/// the bounding set, so it does not survive their `exec`.
+/// Init's children need the first for their cgroup namespace, and init needs the second to read
+/// the paths of a rename. Outside the bounding set, neither survives an `exec`.
+const INITS_OWN: CapabilitySet = CapabilitySet::SYS_ADMIN.union(CapabilitySet::SYS_PTRACE);
+
 pub fn drop_capabilities() -> Result<()> {
-    let drop_others = || {
-        let mut kept = CapsHashSet::from(KEPT);
-        for &capability in caps::all().difference(&kept) {
-            caps::drop(None, CapSet::Bounding, capability)?;
+    // Yama lets a process trace only its own descendants, unless it has this capability.
+    let yama = fs::read("/proc/sys/kernel/yama/ptrace_scope");
+    let mut bounding = KEPT;
+    bounding.set(
+        CapabilitySet::SYS_PTRACE,
+        yama.is_ok_and(|scope| scope != b"0\n"),
+    );
+    let all = (0..u64::BITS).map(|bit| CapabilitySet::from_bits_retain(1 << bit));
+    for capability in all.filter(|&capability| !bounding.contains(capability)) {
+        match remove_capability_from_bounding_set(capability) {
+            // Past the last one that this kernel has.
+            Err(rustix::io::Errno::INVAL) => break,
+            dropped => dropped.step("dropping capabilities")?,
         }
-        kept.insert(Capability::CAP_SYS_ADMIN);
-        caps::set(None, CapSet::Effective, &kept)?;
-        caps::set(None, CapSet::Permitted, &kept)
+    }
+    keep_only(KEPT | INITS_OWN).step("dropping capabilities")
+}
+
+/// For a child of init that runs no program.
+pub fn drop_inits_capabilities() -> io::Result<()> {
+    keep_only(KEPT)
+}
+
+fn keep_only(kept: CapabilitySet) -> io::Result<()> {
+    let sets = CapabilitySets {
+        effective: kept,
+        permitted: kept,
+        inheritable: CapabilitySet::empty(),
     };
-    let dropped = drop_others().map_err(|_| io::Error::last_os_error());
-    dropped.step("dropping capabilities")
+    Ok(set_capabilities(None, sets)?)
 }

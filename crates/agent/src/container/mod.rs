@@ -29,7 +29,7 @@ use self::top_layer::TopLayer;
 use crate::failure::{HostFeature, Result, Step};
 use crate::init::Init;
 use crate::protocol::{Attached, Confinement, Isolation, Mount, Owners, Setup};
-use crate::{TOOL_DIRECTORY, channel};
+use crate::{TOOL_DIRECTORY, channel, intercept};
 
 /// apt checks that it really has become `_apt`, which a pretended switch does not survive.
 const APT_SETTINGS: &str = "/etc/apt/apt.conf.d";
@@ -81,7 +81,7 @@ fn set_up(setup: &Setup, namespaces: Vec<OwnedFd>) -> Result<Started> {
     let user_limits = File::open("proc/sys/user").step("opening /proc/sys/user")?;
     system::mount_rest(&mut stage, setup)?;
     mounts::pivot()?;
-    let init = Init::new(placement)?;
+    let mut init = Init::new(placement)?;
     let mounts = detached.iter().zip(&setup.mounts);
     let mounts = mounts.map(|(tree, mount)| attach::attach(tree, mount));
     let mounts = mounts.collect::<Result<_>>()?;
@@ -89,7 +89,11 @@ fn set_up(setup: &Setup, namespaces: Vec<OwnedFd>) -> Result<Started> {
     confine::join_user_namespace(user)?;
     confine::forbid_user_namespaces(user_limits)?;
     confine::drop_capabilities()?;
-    seccomp::confine_container(owners)?;
+    let mut intercepted = intercept::RENAMES.to_vec();
+    if setup.mounts.iter().any(|mount| mount.refuse_hard_links) {
+        intercepted.extend(intercept::LINKS);
+    }
+    init.intercept(seccomp::confine_container(owners, &intercepted)?);
     prctl::set_dumpable(false).step("hiding init from its container")?;
     Ok(Started {
         init,
@@ -104,6 +108,8 @@ fn mount_overlays(stage: &mut Stage, setup: &Setup) -> Result<(PathBuf, Vec<Owne
     for directory in ["proc", "sys", "dev", TOOL_DIRECTORY] {
         top.force_directory(directory)?;
     }
+    let hostname = format!("{}\n", setup.hostname);
+    top.add_file(Path::new("/etc/hostname"), hostname.as_bytes())?;
     for (path, contents) in &setup.files {
         top.add_file(Path::new(path), contents)?;
     }
@@ -127,7 +133,11 @@ fn mount_overlays(stage: &mut Stage, setup: &Setup) -> Result<(PathBuf, Vec<Owne
         tops.push((mount, TopLayer::create(&mount.overlay)?));
     }
 
-    let root = stage.overlay(&setup.root, &[top.path(), &setup.tool_layer])?;
+    let root = stage.overlay(
+        overlay::SOURCE,
+        &setup.root,
+        &[top.path(), &setup.tool_layer],
+    )?;
     let detached = tops
         .iter()
         .map(|(mount, top)| stage.detached_overlay(mount, top.path()));

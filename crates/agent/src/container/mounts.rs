@@ -24,13 +24,20 @@ pub fn set_propagation(kind: MsFlags) -> Result<()> {
 }
 
 pub fn filesystem(kind: &str, target: &Path, flags: MsFlags, options: &str) -> Result<()> {
-    let feature = match kind {
-        "overlay" => Some(HostFeature::Overlay),
-        "proc" | "sysfs" => Some(HostFeature::SystemMounts),
-        _ => None,
-    };
+    let feature = matches!(kind, "proc" | "sysfs").then_some(HostFeature::SystemMounts);
     mount(Some(kind), target, Some(kind), flags, Some(options))
         .step_needing(feature, format_args!("mounting {kind}"))
+}
+
+pub fn overlay(source: &str, target: &Path, options: &str) -> Result<()> {
+    mount(
+        Some(source),
+        target,
+        Some("overlay"),
+        MsFlags::empty(),
+        Some(options),
+    )
+    .step_needing(Some(HostFeature::Overlay), "mounting overlay")
 }
 
 pub fn bind(source: &Path, target: &Path) -> Result<()> {

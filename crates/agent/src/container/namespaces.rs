@@ -8,8 +8,8 @@ use nix::sched::{CloneFlags, setns};
 use sandlot_sys::NamespaceHolder;
 
 use crate::failure::{Result, Step};
+use crate::init;
 use crate::protocol::{NETWORK_SOCKETS, Owners};
-use crate::{ID_COUNT, init};
 
 /// Makes both namespaces unless they are `given`, and moves into the one for the network. Returns the
 /// user namespace, and the sockets of a new network. `proc` is the procfs of our PID namespace.
@@ -23,6 +23,15 @@ pub fn enter_network(
     }
     let (user, network) = create(proc, owners)?;
     join(network)?;
+    // As under Docker, any user may bind a low port and send a ping.
+    let groups = format!("0 {}", owners.count() - 1);
+    for (name, value) in [
+        ("ip_unprivileged_port_start", "0"),
+        ("ping_group_range", &groups),
+    ] {
+        let path = proc.join("sys/net/ipv4").join(name);
+        fs::write(path, value).step(format_args!("setting {name}"))?;
+    }
     let sockets = NETWORK_SOCKETS.into_iter().map(init::open_socket);
     Ok((user, sockets.collect::<Result<_>>()?))
 }
@@ -36,10 +45,7 @@ fn join(network: OwnedFd) -> Result<()> {
 fn create(proc: &Path, owners: Owners) -> Result<(OwnedFd, OwnedFd)> {
     let holder = NamespaceHolder::start().creating("the sandbox's namespaces")?;
     let files = proc.join(holder.pid().to_string());
-    let map = match owners {
-        Owners::Real => format!("0 0 {ID_COUNT}"),
-        Owners::Pretended => "0 0 1".to_owned(),
-    };
+    let map = format!("0 0 {}", owners.count());
     for name in ["uid_map", "gid_map"] {
         fs::write(files.join(name), &map).step(format_args!("writing {name}"))?;
     }

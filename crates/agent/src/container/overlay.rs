@@ -17,6 +17,10 @@ use crate::protocol::{Mount, Overlay};
 /// `xino` would set the top bits of inode numbers, which JavaScript's numbers cannot hold.
 const OPTIONS: &str = "userxattr,volatile,index=off,xino=off";
 
+pub const SOURCE: &str = "overlay";
+/// The name in the mount table by which init knows where to refuse hard links.
+pub const SOURCE_WITHOUT_HARD_LINKS: &str = "no-hard-links";
+
 pub struct Stage {
     path: PathBuf,
     entries: usize,
@@ -46,7 +50,7 @@ impl Stage {
     }
 
     /// Mounts `overlay`, with the layers `above` (top first) over its own. Returns where.
-    pub fn overlay(&mut self, overlay: &Overlay, above: &[&Path]) -> Result<PathBuf> {
+    pub fn overlay(&mut self, source: &str, overlay: &Overlay, above: &[&Path]) -> Result<PathBuf> {
         let (upper, work) = (overlay.upper(), overlay.folder.join("work"));
         mounts::make_directory(&upper)?;
         mounts::make_directory(&work)?;
@@ -70,13 +74,17 @@ impl Stage {
             name(&work),
         );
         let target = self.new_directory()?;
-        mounts::filesystem("overlay", &target, MsFlags::empty(), &options)?;
+        mounts::overlay(source, &target, &options)?;
         Ok(target)
     }
 
     /// The overlay of `mount`, ready to be placed in any mount namespace.
     pub fn detached_overlay(&mut self, mount: &Mount, top: &Path) -> Result<OwnedFd> {
-        let path = self.overlay(&mount.overlay, &[top])?;
+        let source = match mount.refuse_hard_links {
+            true => SOURCE_WITHOUT_HARD_LINKS,
+            false => SOURCE,
+        };
+        let path = self.overlay(source, &mount.overlay, &[top])?;
         if mount.read_only {
             mounts::make_read_only(&path)?;
         }

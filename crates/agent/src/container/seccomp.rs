@@ -7,11 +7,13 @@ use std::collections::BTreeMap;
 use std::io;
 
 use libc::sock_filter;
+use sandlot_sys::{SeccompListener, load_seccomp_filter};
 use seccompiler::{
     BackendError, BpfProgram, SeccompAction, SeccompCmpArgLen, SeccompCmpOp, SeccompCondition,
     SeccompFilter, SeccompRule,
 };
 
+use crate::ID_COUNT;
 use crate::failure::{Result, Step};
 use crate::protocol::Owners;
 
@@ -72,14 +74,18 @@ const SET_UP: &[i64] = &[
     libc::SYS_umount2,
 ];
 
+/// Each with the place of its user id among the arguments. The group id comes next.
+const CHOWNS: &[(i64, u32)] = &[
+    #[cfg(target_arch = "x86_64")]
+    (libc::SYS_chown, 1),
+    #[cfg(target_arch = "x86_64")]
+    (libc::SYS_lchown, 1),
+    (libc::SYS_fchown, 1),
+    (libc::SYS_fchownat, 2),
+];
+
 /// With one id mapped these could only fail, and package managers would give up.
-const PRETENDED: &[i64] = &[
-    #[cfg(target_arch = "x86_64")]
-    libc::SYS_chown,
-    #[cfg(target_arch = "x86_64")]
-    libc::SYS_lchown,
-    libc::SYS_fchown,
-    libc::SYS_fchownat,
+const CHANGES_OF_USER: &[i64] = &[
     libc::SYS_setfsgid,
     libc::SYS_setfsuid,
     libc::SYS_setgid,
@@ -95,23 +101,31 @@ const PRETENDED: &[i64] = &[
 /// list of denials, so they do not exist here.
 const LAST_REVIEWED: u32 = 466;
 
+const SUCCEED: u32 = libc::SECCOMP_RET_ERRNO;
+const LOAD: u32 = libc::BPF_LD | libc::BPF_W | libc::BPF_ABS;
+
 pub fn confine_launcher() -> Result<()> {
-    let denials = launcher_denials().and_then(|rules| compile(rules, libc::EPERM));
-    load(denials.map(|denials| [&hide_unreviewed()[..], &denials].concat()))
+    let load = || {
+        let denials = deny(launcher_denials())?;
+        load_seccomp_filter(&[&hide_unreviewed()[..], &denials].concat())
+    };
+    load().step("loading the seccomp filter")
 }
 
-pub fn confine_container(owners: Owners) -> Result<()> {
-    load(container_denials().and_then(|rules| compile(rules, libc::EPERM)))?;
-    if owners == Owners::Pretended {
-        load(compile(unconditional(PRETENDED), 0))?;
-    }
-    Ok(())
-}
-
-fn load(program: Built<Vec<sock_filter>>) -> Result<()> {
-    let program = program.map_err(io::Error::other);
-    let loaded = program.and_then(|program| sandlot_sys::load_seccomp_filter(&program));
-    loaded.step("loading the seccomp filter")
+/// Returns the listener for the `intercepted` calls. A process can have only one, so there is
+/// none where sandlot itself runs under a listener.
+pub fn confine_container(owners: Owners, intercepted: &[i64]) -> Result<Option<SeccompListener>> {
+    let load = || {
+        let program = [pretend(owners), deny(container_denials())?].concat();
+        let notify = answer(intercepted.iter().copied(), libc::SECCOMP_RET_USER_NOTIF);
+        match SeccompListener::load(&[&notify[..], &program].concat()) {
+            Err(error) if error.raw_os_error() == Some(libc::EBUSY) => {
+                load_seccomp_filter(&program).map(|()| None)
+            }
+            loaded => loaded.map(Some),
+        }
+    };
+    load().step("loading the seccomp filter")
 }
 
 fn launcher_denials() -> Built<Rules> {
@@ -151,18 +165,64 @@ fn unconditional(calls: &[i64]) -> Rules {
 fn hide_unreviewed() -> [sock_filter; 3] {
     let missing = libc::SECCOMP_RET_ERRNO | libc::ENOSYS as u32;
     [
-        instruction(libc::BPF_LD | libc::BPF_W | libc::BPF_ABS, 0, 0, 0),
+        instruction(LOAD, 0, 0, 0),
         instruction(libc::BPF_JMP | libc::BPF_JGT, 0, 1, LAST_REVIEWED),
         instruction(libc::BPF_RET, 0, 0, missing),
     ]
 }
 
-/// A program under which the calls that match `rules` return `errno`.
-fn compile(rules: Rules, errno: i32) -> Built<Vec<sock_filter>> {
-    let action = SeccompAction::Errno(errno as u32);
-    let architecture = std::env::consts::ARCH.try_into()?;
-    let filter = SeccompFilter::new(rules, SeccompAction::Allow, action, architecture)?;
-    let steps = BpfProgram::try_from(filter)?.into_iter();
+/// The start of a program, which returns `action` for `calls`.
+fn answer(calls: impl Iterator<Item = i64>, action: u32) -> Vec<sock_filter> {
+    let mut program = vec![instruction(LOAD, 0, 0, 0)];
+    for call in calls {
+        program.push(instruction(
+            libc::BPF_JMP | libc::BPF_JEQ,
+            0,
+            1,
+            call as u32,
+        ));
+        program.push(instruction(libc::BPF_RET, 0, 0, action));
+    }
+    program
+}
+
+/// The start of a program, under which a change to an id that is not mapped succeeds and does
+/// nothing. Archives have such owners, and `tar` would fail on them.
+fn pretend(owners: Owners) -> Vec<sock_filter> {
+    if owners == Owners::Pretended {
+        let chowns = CHOWNS.iter().map(|&(call, _)| call);
+        return answer(chowns.chain(CHANGES_OF_USER.iter().copied()), SUCCEED);
+    }
+    // The low half of an argument. Adding 1 turns -1, which leaves an owner as it is, into 0.
+    let load_id = |place: u32| instruction(LOAD, 0, 0, 16 + 8 * place);
+    let add_one = instruction(libc::BPF_ALU | libc::BPF_ADD, 0, 0, 1);
+    let if_unmapped = |skip| instruction(libc::BPF_JMP | libc::BPF_JGT, skip, 0, ID_COUNT);
+    let mut program = vec![instruction(LOAD, 0, 0, 0)];
+    for &(call, user) in CHOWNS {
+        program.extend([
+            instruction(libc::BPF_JMP | libc::BPF_JEQ, 0, 8, call as u32),
+            load_id(user),
+            add_one,
+            if_unmapped(4),
+            load_id(user + 1),
+            add_one,
+            if_unmapped(1),
+            instruction(libc::BPF_RET, 0, 0, libc::SECCOMP_RET_ALLOW),
+            instruction(libc::BPF_RET, 0, 0, SUCCEED),
+        ]);
+    }
+    program
+}
+
+/// A program under which the calls that match `rules` give `EPERM`.
+fn deny(rules: Built<Rules>) -> io::Result<Vec<sock_filter>> {
+    let compile = || {
+        let action = SeccompAction::Errno(libc::EPERM as u32);
+        let architecture = std::env::consts::ARCH.try_into()?;
+        let filter = SeccompFilter::new(rules?, SeccompAction::Allow, action, architecture)?;
+        BpfProgram::try_from(filter)
+    };
+    let steps = compile().map_err(io::Error::other)?.into_iter();
     let steps = steps.map(|step| instruction(step.code.into(), step.jt, step.jf, step.k));
     Ok(steps.collect())
 }

@@ -1,7 +1,8 @@
 //! A container's /proc, /dev and /sys, mounted while its root is the working directory.
 
 use std::fs::{self, File};
-use std::os::unix::fs::{MetadataExt, symlink};
+use std::io::Write;
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt, symlink};
 use std::path::Path;
 
 use nix::mount::MsFlags;
@@ -15,6 +16,9 @@ use crate::protocol::{Cgroup, Owners, Setup};
 const INERT: MsFlags = MsFlags::MS_NOSUID
     .union(MsFlags::MS_NODEV)
     .union(MsFlags::MS_NOEXEC);
+
+const SHARES: &str = "cpu.shares";
+const DEFAULT_SHARES: u64 = 1024;
 
 const DEVICES: [&str; 6] = ["null", "zero", "full", "random", "urandom", "tty"];
 const DEVICE_LINKS: [(&str, &str); 5] = [
@@ -56,7 +60,7 @@ pub fn mount_proc() -> Result<()> {
 pub fn mount_rest(stage: &mut Stage, setup: &Setup) -> Result<()> {
     mount_dev(Path::new("dev"), setup.confinement.owners)?;
     filesystem("sysfs", Path::new("sys"), INERT | MsFlags::MS_RDONLY, "")?;
-    mount_cgroup(Path::new("sys/fs/cgroup"), &setup.cgroup)?;
+    mount_cgroup(Path::new("sys/fs/cgroup"), &setup.cgroup, stage)?;
     if let Some(limit) = setup.memory_limit {
         let (real, shown) = (Path::new("proc/meminfo"), stage.new_path());
         let host = fs::read_to_string(real).step("reading /proc/meminfo")?;
@@ -106,19 +110,44 @@ fn mount_dev(dev: &Path, owners: Owners) -> Result<()> {
 }
 
 /// Shows the sandbox its own limits, by which language runtimes size their heaps and pools.
-fn mount_cgroup(target: &Path, cgroup: &Cgroup) -> Result<()> {
-    match cgroup {
-        Cgroup::V2(group) => bind_read_only(group, target),
-        Cgroup::V1(groups) if groups.is_empty() => Ok(()),
+///
+/// Evaluation harnesses write to cpu/cpu.shares, so that is a plain file whichever the version.
+fn mount_cgroup(target: &Path, cgroup: &Cgroup, stage: &mut Stage) -> Result<()> {
+    let cpu = target.join("cpu");
+    let number = |path: &Path| fs::read_to_string(path).ok()?.trim().parse::<u64>().ok();
+    let (shares, stand_in) = (cpu.join(SHARES), stage.new_path());
+    let weight = match cgroup {
+        Cgroup::V2(group) => {
+            bind_read_only(group, target)?;
+            // The daemon has made an empty group of this name to be the mount point.
+            filesystem("tmpfs", &cpu, INERT, "mode=755")?;
+            symlink("../cpu.stat", cpu.join("cpu.stat")).step("creating cpu.stat")?;
+            File::create(&shares).step("creating cpu.shares")?;
+            make_read_only(&cpu)?;
+            number(&target.join("cpu.weight")).map(|weight| weight * DEFAULT_SHARES / 100)
+        }
         Cgroup::V1(groups) => {
             filesystem("tmpfs", target, INERT, "mode=755")?;
             for (controller, group) in groups {
                 make_directory(&target.join(controller))?;
                 bind_read_only(group, &target.join(controller))?;
             }
-            make_read_only(target)
+            let weight = number(&shares);
+            if weight.is_none() {
+                make_directory(&cpu)?;
+                File::create(&shares).step("creating cpu.shares")?;
+            }
+            make_read_only(target)?;
+            weight
         }
-    }
+    };
+    let write = || {
+        let mut file =
+            (File::options().write(true).create_new(true).mode(0o644)).open(&stand_in)?;
+        file.write_all(format!("{}\n", weight.unwrap_or(DEFAULT_SHARES)).as_bytes())
+    };
+    write().step("creating cpu.shares")?;
+    bind(&stand_in, &shares)
 }
 
 /// The host's `meminfo` as an empty machine of `limit` bytes with no swap would show it.

@@ -7,7 +7,9 @@ use std::os::unix::fs::{MetadataExt, fchown};
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
-use rustix::fs::{FsWord, PROC_SUPER_MAGIC, statfs};
+use rustix::fs::{
+    AtFlags, CWD, FsWord, PROC_SUPER_MAGIC, StatxAttributes, StatxFlags, statfs, statx,
+};
 
 use super::error::{Error, Kind, Result};
 
@@ -50,7 +52,10 @@ pub fn write(path: &Path) -> Result<()> {
     let parent = parent.filter(|_| !names_directory && !old.as_ref().is_some_and(Metadata::is_dir));
     let parent = parent.ok_or(io::Error::from(ErrorKind::IsADirectory))?;
     if old.as_ref().is_some_and(|old| is_special(path, old)) {
-        copy(io::stdin(), File::options().write(true).open(path)?)?;
+        copy(
+            io::stdin(),
+            File::options().write(true).truncate(true).open(path)?,
+        )?;
         return Ok(());
     }
     fs::create_dir_all(parent).map_err(|error| match error.kind() {
@@ -76,7 +81,11 @@ pub fn write(path: &Path) -> Result<()> {
 /// Whether it can only be written in place.
 fn is_special(path: &Path, metadata: &Metadata) -> bool {
     let is_in = |kind: FsWord| statfs(path).is_ok_and(|found| found.f_type == kind);
-    !metadata.is_symlink() && (!metadata.is_file() || is_in(PROC_SUPER_MAGIC))
+    let is_mounted = || {
+        let found = statx(CWD, path, AtFlags::empty(), StatxFlags::empty());
+        found.is_ok_and(|found| found.stx_attributes.contains(StatxAttributes::MOUNT_ROOT))
+    };
+    !metadata.is_symlink() && (!metadata.is_file() || is_in(PROC_SUPER_MAGIC) || is_mounted())
 }
 
 pub fn make_directory(path: &Path, parents: bool) -> Result<()> {

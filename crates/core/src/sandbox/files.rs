@@ -89,6 +89,7 @@ impl<'a> Files<'a> {
                     .unwrap_or_default(),
                 read_only: false,
                 guarded: false,
+                refuse_hard_links: false,
             };
             container.runtime.mount(mount).await?;
             mounted.insert(target, image);

@@ -272,6 +272,7 @@ impl Place {
             layers: self.view.layers.clone(),
             read_only: self.spec.read_only,
             guarded: true,
+            refuse_hard_links: false,
         }
     }
 

@@ -245,6 +245,7 @@ impl Stage<'_> {
             layers: layers.paths.clone(),
             read_only: false,
             guarded: false,
+            refuse_hard_links: false,
         });
         Ok(layers)
     }

@@ -1,6 +1,7 @@
 //! One sandbox's cgroup.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::fs;
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -9,7 +10,7 @@ use sandlot_agent::protocol::Cgroup;
 
 use super::files::{self, field};
 use super::memory_kill::{MemoryKill, Watch};
-use super::{CPU, CPU_TIME, MEMORY, PIDS, limits};
+use super::{AGENTS, CPU, CPU_TIME, MEMORY, PIDS, limits};
 use crate::Limits;
 use crate::error::Result;
 
@@ -29,6 +30,7 @@ pub struct Group {
     /// By controller. On v2 they are all one.
     folders: BTreeMap<&'static str, PathBuf>,
     kills: Option<Watch>,
+    has_quota: bool,
     /// The highest readings so far.
     totals: Mutex<Usage>,
 }
@@ -43,6 +45,7 @@ impl Group {
             unified,
             folders,
             kills: None,
+            has_quota: limits.cpu_cores.is_some(),
             totals: Mutex::default(),
         };
         if let Err(error) = group.set_up(limits) {
@@ -56,6 +59,10 @@ impl Group {
         let unified = self.unified;
         for folder in BTreeSet::from_iter(self.folders.values()) {
             files::create(folder)?;
+        }
+        if let Some(folder) = self.folders.values().next().filter(|_| unified) {
+            // The mount point for the agent's stand-in of v1's `cpu` folder.
+            files::create(&folder.join(CPU))?;
         }
         if let Some(memory) = self.folders.get(MEMORY) {
             if let Some(bytes) = asked.memory_bytes {
@@ -145,6 +152,29 @@ impl Group {
         }
     }
 
+    pub fn has_quota(&self) -> bool {
+        self.has_quota
+    }
+
+    /// Moves the processes that have been sent SIGKILL out of the CPU quota. They need the CPU to
+    /// exit, and behind busy neighbours would wait seconds for it.
+    pub fn unthrottle_killed(&self) {
+        let Some((group, own)) = (self.folders.get(CPU)).and_then(|at| Some((at, at.parent()?)))
+        else {
+            return;
+        };
+        let outside = if self.unified {
+            own.join(AGENTS)
+        } else {
+            own.to_owned()
+        };
+        let members = fs::read_to_string(group.join("cgroup.procs")).unwrap_or_default();
+        for pid in members.lines().filter(|pid| is_killed(pid)) {
+            // It may have gone since.
+            let _ = files::write(&outside, "cgroup.procs", pid);
+        }
+    }
+
     pub async fn memory_kill(&self) -> MemoryKill {
         match &self.kills {
             Some(kills) => kills.next().await,
@@ -163,4 +193,12 @@ impl Group {
         let removed = self.folders.values().map(|folder| files::remove(folder));
         removed.fold(Ok(()), Result::and)
     }
+}
+
+fn is_killed(pid: &str) -> bool {
+    let status = fs::read(format!("/proc/{pid}/status")).unwrap_or_default();
+    let status = String::from_utf8_lossy(&status);
+    let pending = (status.lines()).find_map(|line| line.strip_prefix("ShdPnd:"));
+    let pending = pending.and_then(|mask| u64::from_str_radix(mask.trim(), 16).ok());
+    pending.is_some_and(|mask| mask & 1 << (nix::libc::SIGKILL - 1) != 0)
 }

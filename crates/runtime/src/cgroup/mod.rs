@@ -29,6 +29,8 @@ const CPU: &str = "cpu";
 const PIDS: &str = "pids";
 /// On v1 it measures CPU time, which every group of v2 does by itself.
 const CPU_TIME: &str = "cpuacct";
+/// On v2, the child of the runtime's group that holds the launcher and its jobs.
+const AGENTS: &str = "agents";
 
 /// The file in a runtime's scratch folder that tells a later one what to clear.
 const RECORD: &str = "cgroups.json";
@@ -115,7 +117,7 @@ impl Hierarchy {
         let (true, Ok(own)) = (self.unified, &self.groups[CPU_TIME]) else {
             return;
         };
-        if let Err(error) = move_to(own.join("agents")) {
+        if let Err(error) = move_to(own.join(AGENTS)) {
             self.release();
             let unusable = Unusable {
                 problem: error.to_string(),

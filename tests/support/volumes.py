@@ -4,6 +4,7 @@ import io
 import random
 from pathlib import Path
 
+from support.busybox import BUSYBOX
 from support.daemon import unique
 
 
@@ -13,6 +14,24 @@ def new_volume(version: int = 1, name: str | None = None):
     return modal.Volume.from_name(
         name or unique(), create_if_missing=True, version=version
     ).hydrate()
+
+
+def without_background_commits(daemon, volume, image=None):
+    """A sandbox that commits /v only when asked, and its task's id. No SDK has this option."""
+    import modal
+
+    from support.wire import control
+
+    image = image or modal.Image.from_registry(BUSYBOX).build(daemon.app())
+    definition = {
+        "entrypoint_args": ["sleep", "3600"],
+        "timeout_secs": 3600,
+        "image_id": image.object_id,
+        "volume_mounts": [{"volume_id": volume.object_id, "mount_path": "/v"}],
+    }
+    made = control(daemon, "SandboxCreate", app_id=daemon.app().app_id, definition=definition)
+    task_id = control(daemon, "SandboxGetTaskId", sandbox_id=made.sandbox_id).task_id
+    return modal.Sandbox.from_id(made.sandbox_id), task_id
 
 
 def upload(volume, files: dict[str, str | bytes], *, force: bool = False) -> None:

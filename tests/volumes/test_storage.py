@@ -13,8 +13,8 @@ import modal
 import pytest
 from modal.exception import ConflictError, Error, NotFoundError
 
-from support import BUSYBOX, Identity, available_identities, sh, wait_until
-from support.volumes import new_volume, paths, texts, upload, write_gibibyte
+from support import Identity, available_identities, sh, wait_until
+from support.volumes import new_volume, paths, texts, upload, without_background_commits, write_gibibyte
 from support.wire import control
 
 MIB = 1 << 20
@@ -144,18 +144,6 @@ def test_a_dead_daemons_ephemeral_volume_is_cleared_and_a_living_ones_is_not(hos
     wait_until(lambda: [folder.name for folder in stored(host)] == ids[:1])
     with pytest.raises(NotFoundError):
         modal.Volume.from_id(ids[1]).hydrate()
-
-
-def without_background_commits(daemon, volume) -> tuple[modal.Sandbox, str]:
-    """A sandbox that commits only when asked, and its task's id. No SDK has this option."""
-    definition = {
-        "entrypoint_args": ["sleep", "600"],
-        "image_id": modal.Image.from_registry(BUSYBOX).build(daemon.app()).object_id,
-        "volume_mounts": [{"volume_id": volume.object_id, "mount_path": "/v"}],
-    }
-    made = control(daemon, "SandboxCreate", app_id=daemon.app().app_id, definition=definition)
-    task_id = control(daemon, "SandboxGetTaskId", sandbox_id=made.sandbox_id).task_id
-    return modal.Sandbox.from_id(made.sandbox_id), task_id
 
 
 @pytest.mark.parametrize("kills", [4, pytest.param(30, marks=pytest.mark.slow)])

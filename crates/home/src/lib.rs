@@ -19,7 +19,7 @@ pub use daemon_dir::{DaemonDir, is_alive, live_daemons};
 pub use durability::Durability;
 pub use heartbeats::Heartbeats;
 pub use lease::{Lease, is_held};
-pub use marker::{check, create};
+pub use marker::{check, create, names_in};
 pub use permissions::{private_folder, stop_inheritance};
 
 #[derive(Debug, thiserror::Error)]

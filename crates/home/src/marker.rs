@@ -141,7 +141,7 @@ fn write_marker(home: &Path) -> io::Result<()> {
 }
 
 /// A missing folder has none.
-pub(crate) fn names_in(folder: &Path) -> io::Result<Vec<String>> {
+pub fn names_in(folder: &Path) -> io::Result<Vec<String>> {
     let entries = unless_missing(fs::read_dir(folder))?.into_iter().flatten();
     entries
         .map(|entry| Ok(entry?.file_name().to_string_lossy().into_owned()))

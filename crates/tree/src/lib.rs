@@ -16,6 +16,7 @@ mod pack;
 mod path;
 mod remove;
 mod stack;
+mod sync;
 mod unpack;
 mod users;
 pub mod volume;

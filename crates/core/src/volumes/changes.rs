@@ -1,10 +1,11 @@
 //! The one way in which a volume changes: a tree job under the volume's lock, then a rename.
 
+use sandlot_home::Durability;
 use sandlot_runtime::Identity;
 use sandlot_tree::volume::{Change, Changed, Job};
 
 use super::Volumes;
-use super::folder::Generation;
+use super::folder::{Generation, Label, NewGeneration};
 use crate::{Error, Result, ids};
 
 impl Volumes {
@@ -40,39 +41,52 @@ impl Volumes {
         folder.head().await
     }
 
-    /// Returns how many names lay too deep to be taken.
-    pub(super) async fn change(&self, id: &str, change: Change) -> Result<u64> {
+    pub(super) async fn change(&self, id: &str, change: Change) -> Result<Changed> {
         self.head(id).await?;
         self.commit(id, change).await
     }
 
-    async fn commit(&self, id: &str, change: Change) -> Result<u64> {
-        let volume = self.get(id).await?;
-        let folder = self.folder(&volume.id);
-        let turn = folder.turn().await?;
-        let head = folder.head().await?;
-        let (name, durable) = (ids::random(16), !self.0.fresh && volume.name.is_some());
-        let job = Job::Change {
-            change,
-            name: name.clone(),
-            durable,
+    async fn commit(&self, id: &str, change: Change) -> Result<Changed> {
+        let folder = self.folder(&self.get(id).await?.id);
+        let lock = folder.lock().await?;
+        let volume = match self.get(id).await {
+            Ok(volume) => volume,
+            // It was deleted meanwhile, and taking the lock may have made its folder again.
+            Err(error) => return lock.remove_if_empty().await.and(Err(error)),
+        };
+        let durability = match volume.name {
+            Some(_) => self.0.durability,
+            None => Durability::Volatile,
         };
         let outcome = async {
+            let (head, name) = (folder.head().await?, ids::random(16));
+            let job = Job::Change {
+                change,
+                name: name.clone(),
+                durable: durability == Durability::Durable,
+            };
             let changed: Changed = self.job(head.tree.clone(), job, None).await?;
-            let wrote = changed.layers.is_some();
-            if let Some(layers) = changed.layers {
-                let owners = self.0.runtime.identity().key();
-                turn.publish(name, owners, layers, durable).await?;
+            if let Some(layers) = changed.layers.clone() {
+                let generation = NewGeneration {
+                    name,
+                    owners: self.0.runtime.identity().key(),
+                    layers,
+                    label: Label {
+                        environment: volume.environment,
+                        name: volume.name,
+                        version: volume.body.version,
+                    },
+                };
+                lock.publish(generation, durability).await?;
             }
-            Ok((wrote, changed.too_deep))
+            Ok(changed)
         };
         let outcome = outcome.await;
-        drop(head);
         // A job that failed may have left half a layer.
-        if !matches!(outcome, Ok((false, _))) {
+        if !matches!(outcome, Ok(Changed { layers: None, .. })) {
             self.sweep_later(volume.id);
         }
-        outcome.map(|(_, too_deep)| too_deep)
+        outcome
     }
 
     /// Whether its files have this daemon's ids. An error if they cannot be given them.

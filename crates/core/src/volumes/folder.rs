@@ -5,29 +5,42 @@
 //! holds a shared lock on its generation, so a dead daemon holds nothing.
 
 use std::collections::HashSet;
-use std::fs::{self, File, TryLockError};
+use std::fs::{self, File};
 use std::io::{self, ErrorKind, Write};
-use std::os::unix::fs::{MetadataExt, symlink};
+use std::os::unix::fs::symlink;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
+use sandlot_home::{Durability, Lease, stop_inheritance, unless_missing};
 use sandlot_tree::volume::{Layer, Tree};
 use serde::{Deserialize, Serialize};
 
+use super::Version;
 use crate::{Error, Result};
 
 const FORMAT_VERSION: u32 = 1;
 const HEAD: &str = "head";
+const NEXT_HEAD: &str = "next";
 const LAYERS: &str = "layers";
 const GENERATIONS: &str = "generations";
 /// A blocking `flock` would hold a thread, and could not be cancelled.
 const LONGEST_POLL: Duration = Duration::from_millis(20);
 
-#[derive(Serialize, Deserialize)]
+#[derive(Default, Serialize, Deserialize)]
 struct Manifest {
     format: u32,
     owners: String,
     layers: Vec<Layer>,
+    #[serde(default)]
+    label: Option<Label>,
+}
+
+/// What state.db said of a volume at a commit. A volume whose row is lost is recovered from it.
+#[derive(Serialize, Deserialize)]
+pub(super) struct Label {
+    pub environment: String,
+    pub name: Option<String>,
+    pub version: Version,
 }
 
 /// Its layers stay for as long as this lives.
@@ -37,25 +50,24 @@ pub(super) struct Generation {
     /// The id map that its files were written under.
     pub owners: String,
     pub tree: Tree,
-    _lease: Option<Held>,
+    pub label: Option<Label>,
+    _lease: Option<Lease>,
 }
 
-struct Held(File);
-
-impl Drop for Held {
-    fn drop(&mut self) {
-        // A child that is being spawned has a copy of the descriptor until its exec.
-        _ = self.0.unlock();
-    }
+pub(super) struct NewGeneration {
+    pub name: String,
+    pub owners: String,
+    pub layers: Vec<Layer>,
+    pub label: Label,
 }
 
 #[derive(Clone)]
 pub(super) struct Folder(PathBuf);
 
 /// The right to add and remove generations.
-pub(super) struct Turn {
+pub(super) struct WriteLock {
     folder: Folder,
-    _lock: Held,
+    _lease: Lease,
 }
 
 impl Folder {
@@ -63,8 +75,8 @@ impl Folder {
         Self(path)
     }
 
-    pub fn exists(&self) -> bool {
-        self.0.exists()
+    pub async fn exists(&self) -> Result<bool> {
+        self.blocking(|folder| folder.0.try_exists()).await
     }
 
     pub async fn head(&self) -> Result<Generation> {
@@ -77,38 +89,34 @@ impl Folder {
     }
 
     /// Makes the folder if need be.
-    pub async fn turn(&self) -> Result<Turn> {
+    pub async fn lock(&self) -> Result<WriteLock> {
         let mut pause = Duration::from_millis(1);
         loop {
-            if let Some(_lock) = self.blocking(Self::try_turn).await? {
+            if let Some(_lease) = self.blocking(Self::try_lock).await? {
                 let folder = self.clone();
-                return Ok(Turn { folder, _lock });
+                return Ok(WriteLock { folder, _lease });
             }
             tokio::time::sleep(pause).await;
             pause = (pause * 2).min(LONGEST_POLL);
         }
     }
 
-    fn try_turn(&self) -> io::Result<Option<Held>> {
+    fn try_lock(&self) -> io::Result<Option<Lease>> {
         fs::create_dir_all(&self.0)?;
-        let Some(folder) = unless_missing(File::open(&self.0))? else {
+        let Some(lease) = Lease::exclusive(&self.0)? else {
             return Ok(None);
         };
-        // The last holder may have removed the folder.
-        if !try_lock(&folder)? || folder.metadata()?.nlink() == 0 {
-            return Ok(None);
-        }
-        let held = Held(folder);
-        fs::create_dir_all(self.0.join(LAYERS))?;
         fs::create_dir_all(self.0.join(GENERATIONS))?;
-        Ok(Some(held))
+        fs::create_dir_all(self.0.join(LAYERS))?;
+        stop_inheritance(&self.0.join(LAYERS))?;
+        Ok(Some(lease))
     }
 
     fn lease_head(&self) -> io::Result<Generation> {
         let mut last = None;
         loop {
             let Some(name) = self.head_name()? else {
-                return Ok(self.generation_of(String::new(), None));
+                return Ok(self.generation_of(String::new(), Manifest::default(), None));
             };
             match self.lease(&name)? {
                 Some(generation) => return Ok(generation),
@@ -119,65 +127,75 @@ impl Folder {
         }
     }
 
-    fn sweep(&self, deleted: bool) -> io::Result<Vec<PathBuf>> {
+    fn head_name(&self) -> io::Result<Option<String>> {
+        let target = unless_missing(fs::read_link(self.0.join(HEAD)))?;
+        let name = |path: PathBuf| Some(path.file_name()?.to_string_lossy().into_owned());
+        Ok(target.and_then(name))
+    }
+
+    fn lease(&self, name: &str) -> io::Result<Option<Generation>> {
+        let Some(lease) = Lease::shared(&self.0.join(GENERATIONS).join(name))? else {
+            return Ok(None);
+        };
+        let manifest = read_manifest(lease.file())?;
+        Ok(Some(self.generation_of(name.into(), manifest, Some(lease))))
+    }
+
+    fn generation_of(&self, name: String, manifest: Manifest, _lease: Option<Lease>) -> Generation {
+        Generation {
+            name,
+            owners: manifest.owners,
+            tree: Tree {
+                folder: self.0.join(LAYERS),
+                layers: manifest.layers,
+            },
+            label: manifest.label,
+            _lease,
+        }
+    }
+
+    fn publish(&self, new: NewGeneration, durability: Durability) -> io::Result<()> {
+        let manifest = serde_json::to_vec(&Manifest {
+            format: FORMAT_VERSION,
+            owners: new.owners,
+            layers: new.layers,
+            label: Some(new.label),
+        })?;
+        let target = Path::new(GENERATIONS).join(new.name);
+        let (path, next) = (self.0.join(&target), self.0.join(NEXT_HEAD));
+        let mut file = File::create_new(&path)?;
+        let mut switch = || {
+            file.write_all(&manifest)?;
+            durability.sync(&path)?;
+            durability.sync(&self.0.join(GENERATIONS))?;
+            unless_missing(fs::remove_file(&next))?;
+            symlink(&target, &next)?;
+            fs::rename(&next, self.0.join(HEAD))
+        };
+        switch().inspect_err(|_| drop(fs::remove_file(&path)))?;
+        // The volume's folder and the folder of all volumes may be new too.
+        (self.0.ancestors().take(3)).try_for_each(|folder| durability.sync(folder))
+    }
+
+    /// Forgets the generations that nobody holds, and returns the layers that none needs.
+    fn unused_layers(&self) -> io::Result<Vec<PathBuf>> {
         let mut needed = HashSet::new();
-        for entry in fs::read_dir(self.0.join(GENERATIONS))? {
-            let path = entry?.path();
-            let file = Held(File::open(&path)?);
-            if !try_lock(&file.0)? {
-                let layers = read_manifest(&file.0)?.layers.into_iter();
-                needed.extend(layers.map(|layer| self.0.join(LAYERS).join(layer.name)));
-            } else {
+        for path in self.entries(GENERATIONS)? {
+            if let Some(_lease) = Lease::exclusive(&path)? {
                 fs::remove_file(path)?;
+            } else {
+                let layers = read_manifest(&File::open(path)?)?.layers.into_iter();
+                needed.extend(layers.map(|layer| self.0.join(LAYERS).join(layer.name)));
             }
         }
-        let layers = fs::read_dir(self.0.join(LAYERS))?.map(|entry| Ok(entry?.path()));
-        let mut layers = layers.collect::<io::Result<Vec<_>>>()?;
-        if deleted && layers.is_empty() {
-            fs::remove_dir_all(&self.0)?;
-        }
+        let mut layers = self.entries(LAYERS)?;
         layers.retain(|layer| !needed.contains(layer));
         Ok(layers)
     }
 
-    fn head_name(&self) -> io::Result<Option<String>> {
-        let target = unless_missing(fs::read_link(self.0.join(HEAD)))?;
-        Ok(target.map(|path| {
-            path.file_name()
-                .unwrap_or_default()
-                .to_string_lossy()
-                .into()
-        }))
-    }
-
-    fn lease(&self, name: &str) -> io::Result<Option<Generation>> {
-        let path = self.0.join(GENERATIONS).join(name);
-        let Some(file) = unless_missing(File::open(path))? else {
-            return Ok(None);
-        };
-        file.lock_shared()?;
-        let held = Held(file);
-        if held.0.metadata()?.nlink() == 0 {
-            return Ok(None);
-        }
-        let manifest = read_manifest(&held.0)?;
-        Ok(Some(
-            self.generation_of(name.into(), Some((manifest, held))),
-        ))
-    }
-
-    fn generation_of(&self, name: String, stored: Option<(Manifest, Held)>) -> Generation {
-        let (manifest, _lease) = stored.unzip();
-        let (owners, layers) = manifest
-            .map(|it| (it.owners, it.layers))
-            .unwrap_or_default();
-        let folder = self.0.join(LAYERS);
-        Generation {
-            name,
-            owners,
-            tree: Tree { folder, layers },
-            _lease,
-        }
+    fn entries(&self, name: &str) -> io::Result<Vec<PathBuf>> {
+        let entries = fs::read_dir(self.0.join(name))?;
+        entries.map(|entry| Ok(entry?.path())).collect()
     }
 
     async fn blocking<T: Send + 'static>(
@@ -196,52 +214,63 @@ impl Folder {
     }
 }
 
-impl Turn {
-    /// Makes `layers` the volume's state, in one step. The turn lasts until that is done.
-    pub async fn publish(
-        self,
-        name: String,
-        owners: String,
-        layers: Vec<Layer>,
-        durable: bool,
-    ) -> Result<()> {
-        let manifest = Manifest {
-            format: FORMAT_VERSION,
-            owners,
-            layers,
-        };
-        let sync = move |path: &Path| match durable {
-            true => File::open(path)?.sync_all(),
-            false => Ok(()),
-        };
-        let publish = move |Folder(folder): &Folder| {
-            let _lock = self._lock;
-            let (target, next) = (Path::new(GENERATIONS).join(name), folder.join("next"));
-            File::create_new(folder.join(&target))?.write_all(&serde_json::to_vec(&manifest)?)?;
-            sync(&folder.join(&target))?;
-            sync(&folder.join(GENERATIONS))?;
-            unless_missing(fs::remove_file(&next))?;
-            symlink(target, &next)?;
-            fs::rename(next, folder.join(HEAD))?;
-            sync(folder)?;
-            folder.parent().map_or(Ok(()), sync)
-        };
-        self.folder.blocking(publish).await
+impl WriteLock {
+    /// Makes `new` the volume's state, in one step.
+    pub async fn publish(self, new: NewGeneration, durability: Durability) -> Result<()> {
+        self.finish(move |folder| folder.publish(new, durability))
+            .await
     }
 
-    /// Forgets the generations that nobody holds, and returns the layers that none needs. With
-    /// `deleted`, the newest goes too, and so does the folder once it is empty.
-    pub async fn sweep(self, deleted: bool) -> Result<Vec<PathBuf>> {
-        let sweep = move |folder: &Folder| {
-            let _lock = self._lock;
-            if deleted {
-                unless_missing(fs::remove_file(folder.0.join(HEAD)))?;
-            }
+    /// Returns the layers that neither the newest generation nor a held one needs.
+    pub async fn sweep(self) -> Result<Vec<PathBuf>> {
+        self.finish(|folder| {
             // Read first, so that a damaged volume, or one of a newer format, is left as it is.
-            let _head = folder.lease_head()?;
-            folder.sweep(deleted)
+            let head = folder.lease_head()?;
+            match head.name.is_empty() && !folder.entries(GENERATIONS)?.is_empty() {
+                // With no head, there is no telling which generation is wanted.
+                true => Ok(Vec::new()),
+                false => folder.unused_layers(),
+            }
+        })
+        .await
+    }
+
+    /// For a volume whose deletion is recorded. Returns the layers that no container holds.
+    pub async fn sweep_deleted(self, durability: Durability) -> Result<Vec<PathBuf>> {
+        self.finish(move |folder| {
+            for link in [HEAD, NEXT_HEAD] {
+                unless_missing(fs::remove_file(folder.0.join(link)))?;
+            }
+            // If a power cut brought the head back once the row had gone, it would be recovered.
+            durability.sync(&folder.0)?;
+            folder.unused_layers()
+        })
+        .await
+    }
+
+    /// Says whether the folder is gone.
+    pub async fn remove_if_empty(self) -> Result<bool> {
+        self.finish(|Folder(folder)| {
+            let folders = [folder.join(LAYERS), folder.join(GENERATIONS), folder.into()];
+            match folders.iter().try_for_each(fs::remove_dir) {
+                Err(error) if error.kind() == ErrorKind::DirectoryNotEmpty => Ok(false),
+                removed => removed.map(|()| true),
+            }
+        })
+        .await
+    }
+
+    /// The lock lasts until `work` is done, even if the caller is cancelled.
+    async fn finish<T: Send + 'static>(
+        self,
+        work: impl FnOnce(&Folder) -> io::Result<T> + Send + 'static,
+    ) -> Result<T> {
+        let Self { folder, _lease } = self;
+        let locked = move |folder: &Folder| {
+            let _lease = _lease;
+            work(folder)
         };
-        self.folder.blocking(sweep).await
+        folder.blocking(locked).await
     }
 }
 
@@ -264,19 +293,4 @@ fn damaged(how: impl std::fmt::Display) -> io::Error {
     io::Error::other(format!(
         "it is damaged ({how}); restore it, or delete the volume"
     ))
-}
-
-fn try_lock(file: &File) -> io::Result<bool> {
-    match file.try_lock() {
-        Ok(()) => Ok(true),
-        Err(TryLockError::WouldBlock) => Ok(false),
-        Err(TryLockError::Error(error)) => Err(error),
-    }
-}
-
-fn unless_missing<T>(result: io::Result<T>) -> io::Result<Option<T>> {
-    match result {
-        Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
-        result => result.map(Some),
-    }
 }

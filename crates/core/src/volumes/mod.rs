@@ -16,7 +16,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use parking_lot::Mutex;
-use sandlot_home::{DaemonDir, Heartbeats};
+use sandlot_home::{DaemonDir, Durability, Heartbeats};
 use sandlot_image::Images;
 use sandlot_runtime::Runtime;
 use sandlot_tree::volume::{Job, Tree};
@@ -47,6 +47,19 @@ pub struct Volume {
     pub version: Version,
     /// An ephemeral volume ends with this daemon, at the latest.
     daemon: Option<String>,
+    /// The row then stays, without a name, as the proof that its files are unwanted.
+    #[serde(default)]
+    is_deleted: bool,
+}
+
+impl Volume {
+    fn named(version: Version) -> Self {
+        Self {
+            version,
+            daemon: None,
+            is_deleted: false,
+        }
+    }
 }
 
 impl Kind for Volume {
@@ -66,7 +79,8 @@ struct Shared {
     /// Holds a folder for each volume that has been written to.
     root: PathBuf,
     scratch: PathBuf,
-    fresh: bool,
+    /// Volatile under `--fresh`.
+    durability: Durability,
     heartbeats: Heartbeats,
     pins: reads::Pins,
     /// The volumes in which this daemon may have been the last to hold an old generation.
@@ -98,7 +112,10 @@ impl Volumes {
                 false => absolute(&config.home)?,
             },
             scratch,
-            fresh: config.fresh,
+            durability: match config.fresh {
+                true => Durability::Volatile,
+                false => Durability::Durable,
+            },
             heartbeats: Heartbeats::new(tidy::EPHEMERAL_SILENCE),
             pins: reads::Pins::default(),
             used: Mutex::default(),
@@ -118,16 +135,18 @@ impl Volumes {
             let problem = "A Volume cannot be created over another. Delete the old one first.";
             return Err(Error::Invalid(problem.into()));
         }
-        let (catalog, daemon) = (&self.0.catalog, None);
-        let volume = Volume { version, daemon };
+        let (catalog, volume) = (&self.0.catalog, Volume::named(version));
         catalog
             .get_or_create(environment, name, creation, volume)
             .await
     }
 
     pub async fn ephemeral(&self, environment: &str, version: Version) -> Result<Object<Volume>> {
-        let daemon = Some(self.0.daemon.clone());
-        let volume = Object::new(environment, None, Volume { version, daemon });
+        let volume = Volume {
+            daemon: Some(self.0.daemon.clone()),
+            ..Volume::named(version)
+        };
+        let volume = Object::new(environment, None, volume);
         self.0.heartbeats.track(&volume.id);
         self.0.catalog.put(volume).await
     }
@@ -139,7 +158,9 @@ impl Volumes {
 
     pub async fn get(&self, id: &str) -> Result<Object<Volume>> {
         self.heartbeat(id);
-        self.0.catalog.get(id).await
+        let volume = self.0.catalog.get(id).await?;
+        check_exists(&volume)?;
+        Ok(volume)
     }
 
     pub async fn list(&self, environment: &str, page: Page) -> Result<Vec<Object<Volume>>> {
@@ -148,18 +169,22 @@ impl Volumes {
 
     pub async fn rename(&self, id: &str, name: String) -> Result<()> {
         ids::check_name(Volume::NAME, &name)?;
-        let rename = |volume: &mut Object<Volume>| match volume.name.replace(name) {
-            Some(_) => Ok(()),
-            None => Err(Error::Invalid(
-                "An ephemeral Volume cannot be named.".into(),
-            )),
+        let rename = |volume: &mut Object<Volume>| {
+            check_exists(volume)?;
+            let refusal = || Error::Invalid("An ephemeral Volume cannot be named.".into());
+            volume.name.replace(name).map(drop).ok_or_else(refusal)
         };
         self.0.catalog.update(id, rename).await.map(drop)
     }
 
     /// Containers that have it mounted keep their view, and their writes go nowhere.
     pub async fn delete(&self, id: &str) -> Result<()> {
-        let volume = self.0.catalog.delete(id).await?;
+        let record_deletion = |volume: &mut Object<Volume>| {
+            check_exists(volume)?;
+            (volume.name, volume.body.is_deleted) = (None, true);
+            Ok(())
+        };
+        let volume = self.0.catalog.update(id, record_deletion).await?;
         self.0.heartbeats.forget(id);
         self.sweep_later(volume.id);
         Ok(())
@@ -182,6 +207,16 @@ impl Volumes {
             sandlot_runtime::Error::Tree(failure) => failure.into(),
             other => other.into(),
         })
+    }
+}
+
+fn check_exists(volume: &Object<Volume>) -> Result<()> {
+    match volume.body.is_deleted {
+        true => Err(Error::NotFound(format!(
+            "Volume with ID '{}' not found.",
+            volume.id
+        ))),
+        false => Ok(()),
     }
 }
 

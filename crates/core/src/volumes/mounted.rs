@@ -2,11 +2,11 @@
 
 use std::path::{Component, Path, PathBuf};
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use futures::FutureExt;
 use sandlot_runtime::{Container, Mount};
-use sandlot_tree::volume::{Activity, Change, Job, MAX_DEPTH, Upper, parse_path};
+use sandlot_tree::volume::{Change, Changed, Job, MAX_DEPTH, Upper, parse_path};
 use tempfile::TempDir;
 use tokio::sync::Mutex;
 
@@ -16,8 +16,11 @@ use crate::text::quoted;
 use crate::{Error, Result};
 
 const BACKGROUND_PAUSE: Duration = Duration::from_secs(2);
-/// After a slow commit, the pause is this many times as long as the commit took.
-const BACKGROUND_REST: u32 = 5;
+/// After a costly commit, the pause is this many times its CPU time.
+const REST_AFTER_CHANGE: u32 = 5;
+/// The same after a search that found no change, up to `LONGEST_REST`.
+const REST_AFTER_NONE: u32 = 200;
+const LONGEST_REST: Duration = Duration::from_secs(30);
 const MAX_MOUNTS: usize = 100;
 const LEDGER: &str = "ledger";
 const NEXT_LEDGER: &str = "next-ledger";
@@ -62,6 +65,12 @@ enum State {
     Detached,
     /// Its upper directory shares files with the volume, and is of no more use.
     Spent,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Occasion {
+    Asked,
+    Background,
 }
 
 impl VolumeMount {
@@ -158,14 +167,15 @@ impl Mounted {
 
     /// Commits every volume. For a container that has ended this is the last commit.
     pub async fn commit(&self, container: &Container) -> Result<()> {
-        self.commit_all(container, Activity::Asked).await
+        let committed = self.commit_all(container, Occasion::Asked).await;
+        committed.map(drop)
     }
 
     pub async fn commit_one(&self, container: &Container, id: &str) -> Result<()> {
         let (container, id) = (container.clone(), id.to_owned());
-        self.alone(|mut places| async move {
+        self.exclusively(|mut places| async move {
             for index in chosen(&places, Some(&id))? {
-                places[index].commit(&container, Activity::Asked).await?;
+                places[index].commit(&container).await?;
             }
             Ok(())
         })
@@ -175,7 +185,7 @@ impl Mounted {
     /// Commits, and then shows what others have committed: of one volume, or of all.
     pub async fn reload(&self, container: &Container, id: Option<&str>) -> Result<()> {
         let (container, id) = (container.clone(), id.map(str::to_owned));
-        self.alone(|mut places| async move { reload(&mut places, &container, id.as_deref()).await })
+        self.exclusively(|mut places| async move { reload(&mut places, &container, id.as_deref()).await })
             .await
     }
 
@@ -184,28 +194,31 @@ impl Mounted {
         let (mut pause, mut failing) = (BACKGROUND_PAUSE, false);
         while !self.first.is_empty() {
             tokio::time::sleep(pause).await;
-            let began = Instant::now();
-            let outcome = self.commit_all(container, Activity::Background).await;
+            let outcome = self.commit_all(container, Occasion::Background).await;
             if let Some(error) = outcome.as_ref().err().filter(|_| !failing) {
                 tracing::warn!("a background commit failed, and will be tried again: {error}");
             }
             failing = outcome.is_err();
-            pause = BACKGROUND_PAUSE.max(began.elapsed() * BACKGROUND_REST);
+            pause = BACKGROUND_PAUSE.max(outcome.unwrap_or_default());
         }
     }
 
-    /// One volume's failure does not keep the others from being committed.
-    async fn commit_all(&self, container: &Container, activity: Activity) -> Result<()> {
+    /// One volume's failure does not keep the others from being committed. Returns how long to rest.
+    async fn commit_all(&self, container: &Container, occasion: Occasion) -> Result<Duration> {
         if self.first.is_empty() {
-            return Ok(());
+            return Ok(Duration::ZERO);
         }
         let container = container.clone();
-        self.alone(|mut places| async move {
-            let mut outcome = Ok(());
+        self.exclusively(|mut places| async move {
+            let mut outcome = Ok(Duration::ZERO);
             for place in places.iter_mut() {
-                let committed = place.commit(&container, activity).await;
-                if !place.is_of_deleted_volume(&committed).await {
-                    outcome = outcome.and(committed);
+                place.volumes.heartbeat(&place.spec.volume_id);
+                if occasion == Occasion::Background && !place.spec.background_commits {
+                    continue;
+                }
+                let committed = place.commit(&container).await;
+                if committed.is_ok() || !place.is_of_deleted_volume().await {
+                    outcome = outcome.and_then(|rest| Ok(rest.max(committed?)));
                 }
             }
             outcome
@@ -215,9 +228,10 @@ impl Mounted {
 
     /// Runs to its end even if the caller is cancelled: a commit that was made but not noted in
     /// the ledger would be made again, over what others have committed since.
-    async fn alone<F>(&self, work: impl FnOnce(Places) -> F) -> Result<()>
+    async fn exclusively<T, F>(&self, work: impl FnOnce(Places) -> F) -> Result<T>
     where
-        F: Future<Output = Result<()>> + Send + 'static,
+        T: Send + 'static,
+        F: Future<Output = Result<T>> + Send + 'static,
     {
         let places = self.places.clone().lock_owned().await;
         self.volumes.0.tasks.spawn(work(places)).await?
@@ -248,7 +262,7 @@ async fn reload(places: &mut [Place], container: &Container, id: Option<&str>) -
     for &index in &chosen {
         let place = &mut places[index];
         place.volumes.get(&place.spec.volume_id).await?;
-        place.commit(container, Activity::Asked).await?;
+        place.commit(container).await?;
     }
     let mut outcome = Ok(());
     for &index in chosen.iter().rev() {
@@ -276,23 +290,17 @@ impl Place {
         }
     }
 
-    async fn commit(&mut self, container: &Container, asked: Activity) -> Result<()> {
-        self.volumes.heartbeat(&self.spec.volume_id);
-        if asked == Activity::Background && !self.spec.background_commits {
-            return Ok(());
-        }
+    /// Returns how long to rest before the next background commit.
+    async fn commit(&mut self, container: &Container) -> Result<Duration> {
         let directory = container.mount_changes(&self.spec.path);
         let Some(directory) = directory.filter(|_| self.state != State::Spent) else {
-            return Ok(());
+            return Ok(Duration::ZERO);
         };
         if self.spec.read_only || (self.scratch.is_none() && is_empty(&directory)) {
-            return Ok(());
+            return Ok(Duration::ZERO);
         }
         let has_ended = container.gone().now_or_never().is_some();
-        let activity = match has_ended || self.state == State::Detached {
-            true => Activity::Unmounted,
-            false => asked,
-        };
+        let is_mounted = !has_ended && self.state == State::Attached;
         let scratch = self.scratch()?;
         let (ledger, next_ledger) = (scratch.join(LEDGER), scratch.join(NEXT_LEDGER));
         // A commit that failed may have left one.
@@ -303,32 +311,29 @@ impl Place {
             under: parse_path(self.spec.folder())?,
             ledger: ledger.clone(),
             next_ledger: next_ledger.clone(),
-            activity,
+            is_mounted,
         };
-        let too_deep = self
+        let changed = self
             .volumes
             .change(&self.spec.volume_id, Change::Upper(upper))
             .await?;
-        if activity == Activity::Unmounted {
+        if !is_mounted {
             self.state = State::Spent;
         } else if next_ledger.exists() {
             std::fs::rename(next_ledger, ledger).map_err(Error::during("noting a commit"))?;
         }
-        if too_deep > 0 && !std::mem::replace(&mut self.warned_of_depth, true) {
+        if changed.too_deep > 0 && !std::mem::replace(&mut self.warned_of_depth, true) {
             tracing::warn!(
                 "{} does not keep what lies more than {MAX_DEPTH} levels or 4,095 bytes deep in it",
                 self.spec.volume_id
             );
         }
-        Ok(())
+        Ok(rest_after(&changed))
     }
 
-    async fn is_of_deleted_volume(&self, committed: &Result<()>) -> bool {
-        committed.is_err()
-            && matches!(
-                self.volumes.get(&self.spec.volume_id).await,
-                Err(Error::NotFound(_))
-            )
+    async fn is_of_deleted_volume(&self) -> bool {
+        let found = self.volumes.get(&self.spec.volume_id).await;
+        matches!(found, Err(Error::NotFound(_)))
     }
 
     fn scratch(&mut self) -> Result<PathBuf> {
@@ -359,12 +364,20 @@ impl Place {
 
     /// If the newest state cannot be had, the place stays empty until a reload succeeds.
     async fn attach_newest(&mut self, container: &Container) -> Result<()> {
-        self.commit(container, Activity::Unmounted).await?;
+        self.commit(container).await?;
         self.state = State::Spent;
         (self.view, self.scratch) = (self.volumes.view(&self.spec).await?, None);
         container.mount(self.mount()).await?;
         self.state = State::Attached;
         Ok(())
+    }
+}
+
+fn rest_after(commit: &Changed) -> Duration {
+    let after_change = commit.cost * REST_AFTER_CHANGE;
+    match commit.layers {
+        Some(_) => after_change,
+        None => after_change.max(LONGEST_REST.min(commit.cost * REST_AFTER_NONE)),
     }
 }
 

@@ -3,11 +3,10 @@
 //! A layer is merged into the one below once it is half as large. So a volume of n files has about
 //! log n layers, and each file is linked anew about log n times in its life.
 
-use std::fs::File;
 use std::io;
 use std::path::{Path, PathBuf};
 
-use rustix::fs::{self, FileType, Mode, OFlags};
+use rustix::fs::FileType;
 
 use super::view::{self, Node};
 use super::{Layer, Tree};
@@ -15,11 +14,10 @@ use crate::entry::{Entry, Kind, Meta};
 use crate::failure::{Context, Failure};
 use crate::layer::{LayerWriter, Limits, Target};
 use crate::stack::{self, Directory, Found, Stack};
+use crate::sync::{Files, sync_tree};
 
 /// Writing this much costs about as much as linking one entry.
 const BYTES_PER_ENTRY: u64 = 16 << 10;
-/// For more entries, one sync of the whole filesystem is quicker than one for each.
-const MAX_SINGLE_SYNCS: u64 = 128;
 
 pub struct Draft<'a> {
     head: &'a Tree,
@@ -64,8 +62,11 @@ impl<'a> Draft<'a> {
             merge(&top, writer_on(&tree, &name)?)?;
             push(&mut tree, &name)?;
         }
-        if durable && let Some(newest) = tree.layers.last() {
-            flush(&tree.folder, newest)?;
+        if durable {
+            sync_tree(&tree.folder.join(self.name), Files::All)?;
+            if let Some(merged) = tree.layers.last().filter(|top| top.name != self.name) {
+                sync_tree(&tree.folder.join(&merged.name), Files::NotLinked)?;
+            }
         }
         Ok(Some(tree.layers))
     }
@@ -159,25 +160,4 @@ fn weigh(found: &Found, inside: &Directory) -> io::Result<u64> {
         }
     }
     Ok(weight)
-}
-
-fn flush(folder: &Path, layer: &Layer) -> Result<(), Failure> {
-    let (root, parent) = (
-        folder.join(&layer.name),
-        File::open(folder).at("open", folder)?,
-    );
-    if layer.entries > MAX_SINGLE_SYNCS {
-        return fs::syncfs(parent).at("sync", folder);
-    }
-    let own = Stack::open(std::slice::from_ref(&root))?;
-    view::walk(&own.root(), Path::new(""), &mut |node| {
-        if let FileType::RegularFile | FileType::Directory = node.found.file_type() {
-            let flags = OFlags::NOFOLLOW | OFlags::CLOEXEC;
-            let opened = fs::openat(&node.found.parent, node.name, flags, Mode::empty());
-            opened.and_then(fs::fsync).at("sync", node.path)?;
-        }
-        Ok(true)
-    })?;
-    let synced = File::open(&root).and_then(|root| root.sync_all());
-    synced.and_then(|()| parent.sync_all()).at("sync", &root)
 }

@@ -10,6 +10,7 @@ use std::path::{Path, PathBuf};
 use rustix::fs::FileType;
 use serde::{Deserialize, Serialize};
 
+use super::fingerprint::Fingerprint;
 use super::view::Node;
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -23,11 +24,11 @@ pub enum Shape {
     Absent,
 }
 
-/// Changes whenever the thing does. No program can set a ctime.
+/// Changes whenever the thing does, except by a store to a mapping. No program can set a ctime.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Stamp {
     pub shape: Shape,
-    inode: u64,
+    pub inode: u64,
     pub ctime: (i64, i64),
     size: i64,
 }
@@ -52,8 +53,10 @@ impl Stamp {
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Line {
     pub stamp: Stamp,
-    /// It was open for writing as it was copied. Stores to a mapping leave the stamp as it is.
-    pub unsettled: bool,
+    /// Of what was committed, or found to be unchanged. `None` for what is absent.
+    pub fingerprint: Option<Fingerprint>,
+    /// It was open for writing as it was read, so it may change while its stamp stays the same.
+    pub had_writers: bool,
 }
 
 #[derive(Default, PartialEq)]

@@ -2,22 +2,27 @@
 //!
 //! A change is one new layer. Nothing here follows a link, not even within the volume.
 
+mod compare;
 mod draft;
 mod edit;
+mod fingerprint;
 mod ledger;
 mod read;
+mod removals;
 mod upper;
 mod view;
 
 use std::io::BufWriter;
 use std::path::PathBuf;
+use std::time::Duration;
 
+use rustix::time::{ClockId, clock_gettime};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 pub use edit::{Part, Upload};
 pub use read::{EntryKind, Listed};
-pub use upper::{Activity, Upper};
+pub use upper::Upper;
 pub use view::{MAX_DEPTH, parse_path};
 
 use crate::failure::Failure;
@@ -26,6 +31,7 @@ use draft::Draft;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Layer {
+    /// Its name in the tree's folder, or the whole path of a layer that lies elsewhere.
     pub name: String,
     pub entries: u64,
     /// What it makes garbage of in the layers below, in entries.
@@ -73,6 +79,8 @@ pub enum Job {
     },
     /// Answers the layers, bottom first, that show one folder as a root.
     Narrow { path: String },
+    /// Answers the bytes of the disk that the layers take, each file counted once.
+    DiskUsage,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -102,6 +110,8 @@ pub struct Changed {
     pub layers: Option<Vec<Layer>>,
     /// How many files and folders lay too deep to be taken.
     pub too_deep: u64,
+    /// The CPU time that the job took, which does not depend on the machine's load.
+    pub cost: Duration,
 }
 
 pub(crate) fn serve(tree: &Tree, job: Job) -> Result<Value, Failure> {
@@ -115,7 +125,12 @@ pub(crate) fn serve(tree: &Tree, job: Job) -> Result<Value, Failure> {
             let mut draft = Draft::new(tree, &name);
             let too_deep = apply(change, &stack, &mut draft)?;
             let layers = draft.finish(durable)?;
-            json!(Changed { layers, too_deep })
+            let cost = clock_gettime(ClockId::ThreadCPUTime).try_into();
+            json!(Changed {
+                layers,
+                too_deep,
+                cost: cost.unwrap_or_default(),
+            })
         }
         Job::List { path, recursive } => {
             let out = BufWriter::new(crate::raw_stdout()?);
@@ -131,6 +146,7 @@ pub(crate) fn serve(tree: &Tree, job: Job) -> Result<Value, Failure> {
             json!(read::part(&stack, &path, start, length, out)?)
         }
         Job::Narrow { path } => json!(read::narrow(tree, &stack, &parse_path(&path)?)?),
+        Job::DiskUsage => json!(read::disk_usage(tree)?),
     })
 }
 

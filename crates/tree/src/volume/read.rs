@@ -1,5 +1,6 @@
 //! Listings and file contents.
 
+use std::collections::HashSet;
 use std::fs::File;
 use std::io::{self, Read, Seek, SeekFrom, Write};
 use std::path::{Path, PathBuf};
@@ -97,4 +98,18 @@ pub fn narrow(tree: &Tree, stack: &Stack, path: &Path) -> Result<Vec<PathBuf>, F
     let (layers, parts) = (tree.paths(), stack.directory(path)?.parts);
     let within = |(depth, _): &(usize, _)| layers[layers.len() - 1 - depth].join(path);
     Ok(parts.iter().rev().map(within).collect())
+}
+
+pub fn disk_usage(tree: &Tree) -> Result<u64, Failure> {
+    let (mut bytes, mut counted) = (0, HashSet::new());
+    for layer in tree.paths() {
+        view::walk(&Stack::open(&[layer])?.root(), Path::new(""), &mut |node| {
+            let stat = &node.found.stat;
+            if stat.st_nlink == 1 || counted.insert(stat.st_ino) {
+                bytes += stat.st_blocks as u64 * 512;
+            }
+            Ok(true)
+        })?;
+    }
+    Ok(bytes)
 }

@@ -1,7 +1,6 @@
 //! Commits what a container has changed in its mount since its last commit.
 //!
-//! Other containers commit meanwhile, so changes are carried over file by file. Removing a
-//! directory removes only what this container could see in it.
+//! Other containers commit meanwhile, so changes are carried over name by name.
 
 use std::collections::{BTreeSet, HashMap};
 use std::path::{Path, PathBuf};
@@ -11,13 +10,16 @@ use rustix::fs::FileType;
 use rustix::time::{ClockId, clock_gettime};
 use serde::{Deserialize, Serialize};
 
+use super::compare::{Comparison, Differences, may_have_writers};
 use super::draft::Draft;
+use super::fingerprint::{DataDigests, Fingerprint, Summary};
 use super::ledger::{Ledger, Line, Shape, Stamp};
+use super::removals;
 use super::view::{self, Cursor};
-use crate::entry::{Contents, Kind, Meta, Source};
+use crate::entry::{Kind, Meta};
 use crate::failure::{Context, Failure};
 use crate::path::beneath;
-use crate::stack::{self, Found, Stack};
+use crate::stack::Stack;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Upper {
@@ -30,59 +32,37 @@ pub struct Upper {
     pub ledger: PathBuf,
     /// Written only if it would differ.
     pub next_ledger: PathBuf,
-    pub activity: Activity,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-pub enum Activity {
-    /// Still mounted, and another commit will follow.
-    Background,
-    /// Still mounted, and someone waits for all that has been written.
-    Asked,
-    /// Nothing can change it any more, so its files are linked instead of copied.
-    Unmounted,
+    /// False once nothing can change it any more. Its files are then linked instead of copied.
+    pub is_mounted: bool,
 }
 
 /// Returns how many names lay too deep to be taken.
 pub fn commit(upper: &Upper, head: &Stack, draft: &mut Draft) -> Result<u64, Failure> {
     let source = Stack::open(std::slice::from_ref(&upper.directory))?;
+    let base = Stack::open(&upper.base)?;
     let before = Ledger::load(&upper.ledger).at("read", &upper.ledger)?;
     let (mut now, too_deep) = scan(&source, &upper.under)?;
 
-    let removed = removed(&before, &now, &Stack::open(&upper.base)?)?;
+    let removed = removals::removed(&before, &now, &base)?;
     let removed = removed.iter().map(|path| beneath(&upper.under, path));
-    erase(head, draft, removed)?;
+    removals::erase(head, draft, removed)?;
 
-    let changed = changed(&before, &mut now, upper.activity);
-    if !changed.is_empty() {
-        make_folder(draft, &upper.under)?;
-    }
-    if upper.activity != Activity::Unmounted {
+    if upper.is_mounted {
         outwait_tick(&now);
     }
-    let mut copier = Copier {
-        source: Cursor::new(&source),
+    let comparison = Comparison::new(upper, &source, &base, &before)?;
+    let differences = comparison.run(&mut now, head)?;
+    let copier = Copier {
+        upper,
+        source: &source,
+        cursor: Cursor::new(&source),
+        head,
+        draft,
         first_names: HashMap::new(),
-        activity: upper.activity,
+        digests: DataDigests::default(),
     };
-    for path in changed {
-        let to = beneath(&upper.under, &path);
-        if now.shape(&path) != Some(Shape::File) {
-            let meta = source.directory(&path)?.meta().at("read", &path)?;
-            let meta = meta.unwrap_or_else(Meta::new_directory);
-            draft.add(to, meta, Kind::Directory { opaque: false })?;
-            continue;
-        }
-        match (copier.copy(&path, to, draft)?, before.0.get(&path)) {
-            (Copied::Settled, _) => {}
-            (Copied::Unsettled, _) => {
-                _ = now.0.entry(path).and_modify(|line| line.unsettled = true)
-            }
-            (Copied::Vanished, Some(line)) => _ = now.0.insert(path, *line),
-            (Copied::Vanished, None) => _ = now.0.remove(&path),
-        }
-    }
-    if upper.activity != Activity::Unmounted && now != before {
+    copier.run(&differences, &before, &mut now)?;
+    if upper.is_mounted && now != before {
         now.save(&upper.next_ledger)
             .at("write", &upper.next_ledger)?;
     }
@@ -98,86 +78,13 @@ fn scan(source: &Stack, under: &Path) -> Result<(Ledger, u64), Failure> {
         }
         let line = Line {
             stamp: Stamp::of(&node),
-            unsettled: false,
+            fingerprint: None,
+            had_writers: false,
         };
         ledger.0.insert(node.path.to_owned(), line);
         Ok(true)
     })?;
     Ok((ledger, too_deep))
-}
-
-/// What the container could see at its last commit, and cannot now.
-fn removed(before: &Ledger, now: &Ledger, base: &Stack) -> Result<BTreeSet<PathBuf>, Failure> {
-    let own = before.0.keys().filter(|path| before.holds(path));
-    let mut removed: BTreeSet<_> = own.filter(|path| !now.holds(path)).cloned().collect();
-    let mut lower = Cursor::new(base);
-    for (path, line) in &now.0 {
-        if line.stamp.shape == Shape::Directory || before.covers(path) {
-            continue;
-        }
-        let Some(found) = lower.find(path)? else {
-            continue;
-        };
-        if !now.holds(path) {
-            removed.insert(path.clone());
-        }
-        if view::is_directory(&found) {
-            view::walk(&base.directory(path)?, path, &mut |node| {
-                let showed = !stack::is_whiteout(&node.found.stat) && !before.covers(node.path);
-                if showed && !now.holds(node.path) {
-                    removed.insert(node.path.to_owned());
-                }
-                Ok(showed)
-            })?;
-        }
-    }
-    Ok(removed)
-}
-
-/// Takes the paths in order. A directory stays if it holds anything else.
-fn erase(
-    head: &Stack,
-    draft: &mut Draft,
-    paths: impl DoubleEndedIterator<Item = PathBuf>,
-) -> Result<(), Failure> {
-    let (mut cursor, mut erased) = (Cursor::new(head), BTreeSet::new());
-    for path in paths.rev() {
-        let Some(found) = cursor.find(&path)? else {
-            continue;
-        };
-        let mut emptied = true;
-        if view::is_directory(&found) {
-            view::walk(&head.directory(&path)?, &path, &mut |node| {
-                emptied &= stack::is_whiteout(&node.found.stat) || erased.contains(node.path);
-                Ok(false)
-            })?;
-        }
-        if emptied {
-            erased.insert(path);
-        }
-    }
-    for path in &erased {
-        if !path.parent().is_some_and(|parent| erased.contains(parent)) {
-            draft.add(path.clone(), Meta::default(), Kind::Whiteout)?;
-        }
-    }
-    Ok(())
-}
-
-/// What must be written, with its parents: another commit may have put a link in their place.
-fn changed(before: &Ledger, now: &mut Ledger, activity: Activity) -> BTreeSet<PathBuf> {
-    let mut changed = BTreeSet::new();
-    for (path, line) in &mut now.0 {
-        match before.0.get(path).filter(|old| old.stamp == line.stamp) {
-            _ if line.stamp.shape == Shape::Absent => {}
-            Some(old) if !old.unsettled || activity == Activity::Background => *line = *old,
-            _ => {
-                let names = path.ancestors().filter(|path| path.file_name().is_some());
-                changed.extend(names.map(Path::to_owned));
-            }
-        }
-    }
-    changed
 }
 
 /// Replaces whatever is in the way.
@@ -207,51 +114,91 @@ fn outwait_tick(scanned: &Ledger) {
     }
 }
 
-enum Copied {
-    Settled,
-    Unsettled,
-    /// The container removed or replaced it after the scan. The next commit sees to that.
-    Vanished,
+/// Writes the differences into the new layer, and notes in the ledger what it wrote.
+struct Copier<'a, 'b> {
+    upper: &'a Upper,
+    source: &'a Stack,
+    cursor: Cursor<'a>,
+    head: &'a Stack,
+    draft: &'a mut Draft<'b>,
+    /// By inode, for files that have several names: where the first went, and its line.
+    first_names: HashMap<u64, (PathBuf, Line)>,
+    digests: DataDigests,
 }
 
-struct Copier<'a> {
-    source: Cursor<'a>,
-    /// By inode, for files that have several.
-    first_names: HashMap<u64, PathBuf>,
-    activity: Activity,
-}
-
-impl Copier<'_> {
-    fn copy(&mut self, path: &Path, to: PathBuf, draft: &mut Draft) -> Result<Copied, Failure> {
-        let Some((found, name)) = self.source.find(path)?.zip(path.file_name()) else {
-            return Ok(Copied::Vanished);
-        };
-        if self.activity == Activity::Unmounted
-            && found.file_type() == FileType::RegularFile
-            && draft.writer()?.share(&to, &found.parent, name)?
-        {
-            return Ok(Copied::Settled);
+impl Copier<'_, '_> {
+    fn run(
+        mut self,
+        Differences { changed, touched }: &Differences,
+        before: &Ledger,
+        now: &mut Ledger,
+    ) -> Result<(), Failure> {
+        if !changed.is_empty() {
+            make_folder(self.draft, &self.upper.under)?;
         }
-        let Some((meta, kind)) = found.read(name).at("read", path)? else {
-            return Ok(Copied::Vanished);
-        };
-        let copied = match &kind {
-            Kind::File(Contents {
-                source: Source::File(file),
-                ..
-            }) if sandlot_sys::may_have_writers(file, found.stat.st_uid) => Copied::Unsettled,
-            _ => Copied::Settled,
-        };
-        let kind = self.first_name(&found, &to).map_or(kind, Kind::HardLink);
-        draft.add(to, meta, kind)?;
-        Ok(copied)
+        // Another commit may have removed a parent, or put a link in its place.
+        let needed = changed.iter().flat_map(|path| path.ancestors());
+        let needed: BTreeSet<_> = needed.filter(|path| path.file_name().is_some()).collect();
+        let touched_paths: BTreeSet<_> = touched.iter().map(PathBuf::as_path).collect();
+        for &path in needed.union(&touched_paths) {
+            let to = beneath(&self.upper.under, path);
+            if let Some(line) = now.0.get(path).filter(|it| it.stamp.shape == Shape::File) {
+                // If it has vanished since the scan, the next commit sees to that.
+                match self.file(path, to, *line)?.or(before.0.get(path).copied()) {
+                    Some(line) => now.0.insert(path.to_owned(), line),
+                    None => now.0.remove(path),
+                };
+                continue;
+            }
+            let ours = self.source.directory(path)?.meta().at("read", path)?;
+            let theirs = self.head.directory(&to)?.meta().at("read", &to)?;
+            let meta = match (ours, theirs) {
+                (Some(ours), _) if changed.contains(path) => ours,
+                (Some(Meta { mtime, .. }), Some(theirs)) if touched.contains(path) => {
+                    Meta { mtime, ..theirs }
+                }
+                (ours, None) if needed.contains(path) => ours.unwrap_or_else(Meta::new_directory),
+                _ => continue,
+            };
+            let kind = Kind::Directory { opaque: false };
+            self.draft.add(to, meta, kind)?;
+        }
+        Ok(())
     }
 
-    fn first_name(&mut self, found: &Found, path: &Path) -> Option<PathBuf> {
-        if found.stat.st_nlink < 2 {
-            return None;
+    /// Returns the file's line for the ledger, or `None` if the file has vanished.
+    fn file(&mut self, path: &Path, to: PathBuf, mut line: Line) -> Result<Option<Line>, Failure> {
+        let Some((found, name)) = self.cursor.find(path)?.zip(path.file_name()) else {
+            return Ok(None);
+        };
+        if !self.upper.is_mounted
+            && found.file_type() == FileType::RegularFile
+            && self.draft.writer()?.share(&to, &found.parent, name)?
+        {
+            return Ok(Some(line));
         }
-        let first = self.first_names.entry(found.stat.st_ino);
-        Some(first.or_insert_with(|| path.to_owned()).clone()).filter(|first| first != path)
+        let Some((meta, kind)) = found.read(name).at("read", path)? else {
+            return Ok(None);
+        };
+        let has_other_names = found.stat.st_nlink > 1;
+        let first = self.first_names.get(&found.stat.st_ino);
+        if let Some((first, line)) = first.filter(|_| has_other_names) {
+            self.draft.add(to, meta, Kind::HardLink(first.clone()))?;
+            return Ok(Some(*line));
+        }
+        line.had_writers = may_have_writers(&found, &kind);
+        let summary = Summary::of(&meta, &kind);
+        self.draft.add(to.clone(), meta, kind)?;
+        if self.upper.is_mounted {
+            // Of the copy, since the container may have written on.
+            let copy = self.draft.writer()?.view().read(&to)?;
+            let data = copy.map_or(Ok(0), |(_, kind)| self.digests.of(&kind));
+            let data = data.at("read", &to)?;
+            line.fingerprint = Some(Fingerprint { summary, data });
+        }
+        if has_other_names {
+            self.first_names.insert(found.stat.st_ino, (to, line));
+        }
+        Ok(Some(line))
     }
 }

@@ -5,6 +5,7 @@ use std::path::{Component, Path, PathBuf};
 
 use rustix::fs::FileType;
 
+use crate::entry::{Kind, Meta};
 use crate::failure::{Context, Failure};
 use crate::path;
 use crate::stack::{Directory, Found, Stack};
@@ -147,5 +148,19 @@ impl<'a> Cursor<'a> {
             self.parent = (parent.to_owned(), self.stack.directory(parent)?);
         }
         self.parent.1.find_visible(name).at("look up", path)
+    }
+
+    /// `None` also for what a running container has removed or replaced since it was found.
+    pub fn read<'k>(&mut self, path: &Path) -> Result<Option<(Found, Meta, Kind<'k>)>, Failure> {
+        let Some((found, name)) = self.find(path)?.zip(path.file_name()) else {
+            return Ok(None);
+        };
+        let read = if is_directory(&found) {
+            let meta = self.parent.1.child(name).and_then(|inside| inside.meta());
+            (meta.at("read", path)?).map(|meta| (meta, Kind::Directory { opaque: false }))
+        } else {
+            found.read(name).at("read", path)?
+        };
+        Ok(read.map(|(meta, kind)| (found, meta, kind)))
     }
 }

@@ -96,10 +96,10 @@ bench: release ## Measure sandlot beside bubblewrap, crun, podman and slirp4netn
 	@scripts/setup bench
 	SANDLOT_BIN=$(TARGET)/release/sandlot PYTHONPATH=tests $(VENV)/python bench/main.py $(ROWS)
 
-soak: release ## Kill the daemon 200 times, and run 10,000 sandboxes through one
+soak: release ## 1,000 kills, 50 power cuts, 100,000 steps against the model of volumes, 10,000 sandboxes
 	@scripts/setup test
-	SANDLOT_BIN=$(TARGET)/release/sandlot SOAK_KILLS=200 SOAK_CYCLES=10000 \
-		$(VENV)/pytest -q tests/soak
+	SANDLOT_BIN=$(TARGET)/release/sandlot SOAK_KILLS=1000 SOAK_CUTS=50 SOAK_STEPS=100000 \
+		SOAK_CYCLES=10000 $(VENV)/pytest -q -n 2 --durations 8 tests/soak
 
 lint: style ## All of `style`, and clippy
 	cargo clippy --locked --workspace --all-targets -- --deny warnings

@@ -9,7 +9,8 @@ from pathlib import Path
 import modal
 import pytest
 
-from support import BUSYBOX, Host, Identity, busybox_tar, sh, wait_until
+from support import BUSYBOX, Host, Identity, available_identities, busybox_tar, run, sh, wait_until
+from support.disk import LoopDisk
 from support.images import write_files
 from support.volumes import new_volume, texts, upload
 
@@ -139,3 +140,22 @@ def test_a_setgid_folder_and_a_default_acl_above_the_home_have_no_effect_inside(
     inheriting.folder.chmod(0o2755)
     os.setxattr(inheriting.folder, "system.posix_acl_default", default_acl(7, 7, 0))
     assert seen(inheriting) == seen(plain)
+
+
+# Only root can mount a loop device.
+if available_identities() == list(Identity):
+
+    @pytest.mark.slow
+    def test_the_next_command_recovers_a_disk_that_a_killed_daemons_sandbox_filled(new_host):
+        with LoopDisk(new_host(busybox=False).folder, "96M") as disk:
+            host = new_host(home=disk.path / "home")
+            fill = "cat /dev/zero > /filler; for n in $(seq 9999); do echo > /$n || break; done"
+            for command in COMMANDS[:3]:
+                daemon = host.serve()
+                assert "No space left" in sh(daemon.create(), fill).err
+                # What the filesystem keeps back from a sandbox's user.
+                run(["sh", "-c", f"cat /dev/zero > {disk.path}/rest"], env={}, check=False)
+                daemon.kill()
+                host.cli(*command)
+                assert shutil.disk_usage(disk.path).free > 16 << 20
+                (disk.path / "rest").unlink()

@@ -1,4 +1,7 @@
-"""The daemon is killed at seeded moments of its work. `make soak` raises SOAK_KILLS."""
+"""The daemon is killed, or the power is cut, at seeded moments of its work.
+
+`make soak` raises SOAK_KILLS and SOAK_CUTS.
+"""
 
 import itertools
 import json
@@ -7,7 +10,6 @@ import os
 import random
 import signal
 import subprocess
-import sys
 import time
 from pathlib import Path
 
@@ -16,6 +18,7 @@ import pytest
 
 from support import (
     BUSYBOX,
+    Identity,
     available_identities,
     processes_with,
     sh,
@@ -23,26 +26,32 @@ from support import (
     usage,
     wait_until,
 )
+from support.disk import LoopDisk
+from support.warm import warm_python
 
 WORKLOAD = Path(__file__).with_name("workload.py")
 ACTIVITIES = ["create", "exec", "build", "snapshot", "commit"]
+DURABLE_ACTIVITIES = ["commit", "create", "publish", "deploy", "build"]
+CUTS = int(os.environ.get("SOAK_CUTS", 5))
 KILLS = math.ceil(int(os.environ.get("SOAK_KILLS", 15)) / len(available_identities()))
 SEED = os.environ.get("SOAK_SEED", "1")
-# Several rounds of the slowest activity.
-WINDOW_SECONDS = 0.4
+# A crash comes within this many rounds of an activity.
+WINDOW_ROUNDS = 1.5
+# How many of the earlier writes are read again at the end.
+SECOND_LOOKS = 300
 
 
-def crash(daemon, activity: str, delay: float) -> list[dict]:
+def crash(daemon, activity: str, rounds: float) -> list[dict]:
     """Kills the daemon in mid-work, sees its processes go, and returns what it acknowledged."""
     word, facts = unique("crash"), []
-    command = [sys.executable, WORKLOAD, activity, BUSYBOX, word]
+    command = [*warm_python(), WORKLOAD, activity, BUSYBOX, word]
     with subprocess.Popen(command, env=daemon.env, stdout=subprocess.PIPE) as client:
         try:
-            while not (facts and facts[-1].get("is_under_way")):
+            while not (facts and "round_seconds" in facts[-1]):
                 line = client.stdout.readline()
                 assert line, f"the workload failed:\n{daemon.log()}"
                 facts.append(json.loads(line))
-            time.sleep(delay)
+            time.sleep(rounds * facts[-1]["round_seconds"])
             assert client.poll() is None, f"the workload failed:\n{daemon.log()}"
             # Stopped, it starts nothing more, so the list is complete.
             daemon.process.send_signal(signal.SIGSTOP)
@@ -68,6 +77,18 @@ def check(daemon, fact: dict) -> None:
         case {"kind": "image", "id": image_id, "text": text}:
             script, image = "cat /made; tail -1 /filler", modal.Image.from_id(image_id)
             assert output(daemon, script, image=image) == f"{text}\n100000\n"
+        case {"kind": "build", "steps": steps, "text": text}:
+            image = modal.Image.from_registry(BUSYBOX).run_commands(*steps)
+            check(daemon, {"kind": "image", "id": image.build(daemon.app()).object_id, "text": text})
+        case {"kind": "published", "name": name}:
+            image_id = modal.Image.from_name(name).build(daemon.app()).object_id
+            check(daemon, {"kind": "image", "id": image_id, "text": name})
+        case {"kind": "deployed", "name": name, "image": image_id}:
+            assert modal.Function.from_name(name, "function").hydrate().object_id
+            check(daemon, {"kind": "image", "id": image_id, "text": name})
+        case {"kind": "collections", "name": name}:
+            assert modal.Dict.from_name("crashes")[name] == name
+            assert list(modal.Queue.from_name("crashes").iterate(partition=name)) == ["left"]
         case {"kind": "file", "path": path, "text": text}:
             stored = b"".join(modal.Volume.from_name("crashes").read_file(path))
             assert stored == f"{text}\n".encode()
@@ -102,9 +123,10 @@ def test_a_killed_daemon_leaves_nothing_behind_and_loses_nothing(new_host, ident
     lasting = []
     daemon, daemon_id = start(host)
     for activity in itertools.islice(itertools.cycle(ACTIVITIES), KILLS):
-        delay = moments.uniform(0, WINDOW_SECONDS)
-        print(f"killing {daemon_id} after {delay:.3f} s of {activity}")
-        facts, dead = crash(daemon, activity, delay), daemon_id
+        rounds = moments.uniform(0, WINDOW_ROUNDS)
+        print(f"killing {daemon_id} after {rounds:.2f} rounds of {activity}")
+        facts = [fact for fact in crash(daemon, activity, rounds) if fact["kind"] != "build"]
+        dead = daemon_id
         assert usage.cgroups(dead)
 
         daemon, daemon_id = start(host)
@@ -120,5 +142,34 @@ def test_a_killed_daemon_leaves_nothing_behind_and_loses_nothing(new_host, ident
         assert usage.cgroups(bystander_id) == neighbours_cgroups
 
     # A later crash, or the clearing up after it, must not have taken an earlier write.
-    for fact in lasting:
+    for fact in moments.sample(lasting, min(len(lasting), SECOND_LOOKS)):
         check(daemon, fact)
+
+
+# Only root can mount a loop device.
+if available_identities() == list(Identity):
+
+    @pytest.mark.slow
+    @pytest.mark.timeout(300 + 60 * CUTS)
+    def test_what_was_acknowledged_survives_a_power_cut(new_host):
+        moments, lasting = random.Random(SEED), []
+        with LoopDisk(new_host(busybox=False).folder, "1G") as disk:
+            host = new_host(home=disk.path / "home")
+            disk.sync()
+            daemon = host.serve()
+            for activity in itertools.islice(itertools.cycle(DURABLE_ACTIVITIES), CUTS):
+                rounds, with_names = moments.uniform(0, WINDOW_ROUNDS), moments.random() < 0.5
+                print(f"cutting after {rounds:.2f} rounds of {activity}, {with_names=}")
+                facts = crash(daemon, activity, rounds)
+                if with_names:
+                    disk.commit_journal()
+                disk.cut_power()
+                daemon = host.serve()
+                # Records and the build cache may be lost, but then a build must run again.
+                facts = [fact for fact in facts if fact["kind"] not in ("sandbox", "image")]
+                for fact in facts:
+                    check(daemon, fact)
+                lasting += facts
+            for fact in lasting:
+                check(daemon, fact)
+            daemon.stop()

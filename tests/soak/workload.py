@@ -8,6 +8,7 @@ import io
 import itertools
 import json
 import sys
+import time
 
 import modal
 
@@ -36,6 +37,7 @@ def execute(name):
 def build(name):
     steps = [f"echo {name} > /made", f"sh -c 'seq 100000 > /filler; :' {word}"]
     acknowledged("image", id=image.run_commands(*steps).build(app).object_id, text=name)
+    acknowledged("build", steps=steps, text=name)
 
 
 def snapshot(name):
@@ -53,11 +55,37 @@ def commit(name):
     acknowledged("file", path=f"{name}/uploaded", text=name)
 
 
-work = {"create": create, "exec": execute, "build": build, "snapshot": snapshot, "commit": commit}
+def publish(name):
+    resident.exec("sh", "-c", f"echo {name} > /made; seq 100000 > /filler").wait()
+    resident.snapshot_filesystem().publish(name)
+    acknowledged("published", name=name)
+
+
+def deploy(name):
+    steps = [f"echo {name} > /made; seq 100000 > /filler"]
+    own, deployed = image.run_commands(*steps), modal.App(name)
+    deployed.function(image=own, serialized=True, name="function")(lambda: None)
+    deployed.deploy()
+    acknowledged("deployed", name=name, image=own.object_id)
+
+
+def enqueue(name):
+    entries = modal.Dict.from_name("crashes", create_if_missing=True)
+    items = modal.Queue.from_name("crashes", create_if_missing=True)
+    items.put_many(["taken", "left"], partition=name)
+    assert items.get(partition=name) == "taken"
+    entries[name] = name
+    acknowledged("collections", name=name)
+
+
+work = {each.__name__: each for each in (create, build, snapshot, commit, publish, deploy, enqueue)}
+work["exec"] = execute
 resident = modal.Sandbox.create(*LINGER, app=app, image=image)
 # A first round outside the window, so that every crash has acknowledged work to lose.
+began = time.monotonic()
 work[activity](f"{word}-0")
+round_seconds = time.monotonic() - began
 resident.exec("true").wait()
-acknowledged("sandbox", id=resident.object_id, is_under_way=True)
+acknowledged("sandbox", id=resident.object_id, round_seconds=round_seconds)
 for number in itertools.count(1):
     work[activity](f"{word}-{number}")

@@ -37,3 +37,18 @@ def test_a_function_commits_with_files_open_and_reloads_without(python_daemon):
         assert step.remote("reload") == ["own", "uploaded"]
         with pytest.raises(RuntimeError, match="not mounted in this container"):
             step.remote("elsewhere")
+
+
+def test_modal_run_of_a_function_with_a_volume_ends_in_silence(python_daemon):
+    volume = new_volume()
+    source = f"""
+        import modal
+        app = modal.App()
+
+        @app.function(volumes={{"/v": modal.Volume.from_name("{volume.name}")}})
+        def write():
+            open("/v/file", "w").write("1")
+    """
+    result = python_daemon.modal("run", python_daemon.host.write("writes_a_file.py", source))
+    assert "commit failed" not in result.out + result.err
+    assert texts(volume) == {"file": "1"}

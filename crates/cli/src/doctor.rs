@@ -79,6 +79,7 @@ impl Check {
 /// Fails if any check does.
 pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
     let home = &args.home.path()?;
+    sandlot_core::clear_dead_daemons(home).await;
     // In the home, because its filesystem is one of the things to try.
     let scratch = DaemonDir::create(home)?;
     let config = RuntimeConfig {

@@ -10,7 +10,7 @@ use sandlot_runtime::{Container, Mount};
 use crate::logs::{Logs, Origin};
 use crate::model::Stream;
 use crate::secrets::{Secrets, Source};
-use crate::volumes::{Mounted, VolumeMount, Volumes};
+use crate::volumes::{Layout, Mounted, VolumeMount, Volumes};
 use crate::{Error, Result};
 
 /// The objects that a build names by id.
@@ -76,7 +76,10 @@ impl StepVolumes for BuildVolumes {
     }
 
     fn mount(&self) -> BoxFuture<'_, sandlot_image::Result<Box<dyn StepMounts>>> {
-        async { Ok(Box::new(self.volumes.mount(&self.mounts).await.map_err(in_step)?) as _) }
+        async {
+            let layout = Layout::new(&self.mounts).map_err(in_step)?;
+            Ok(Box::new(self.volumes.mount(&layout).await.map_err(in_step)?) as _)
+        }
             .boxed()
     }
 }

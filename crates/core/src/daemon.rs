@@ -24,7 +24,7 @@ use crate::secrets::Secrets;
 use crate::store::Store;
 use crate::volumes::Volumes;
 use crate::workspace::Workspace;
-use crate::{Config, Error, Result};
+use crate::{Config, Error, Result, clear_dead_daemons};
 
 /// A short run ends before the first pruning, and so never pays for it.
 const FIRST_PRUNING: Duration = Duration::from_secs(1);
@@ -48,6 +48,7 @@ impl Core {
     /// `port` is the daemon's own, which sandboxes must never reach.
     pub async fn open(config: Config, port: u16) -> Result<Arc<Self>> {
         let config = Arc::new(config);
+        let has_one_died = clear_dead_daemons(&config.home).await;
         let prepare = {
             let config = config.clone();
             move || Ok::<_, Error>((load_faults(&config)?, DaemonDir::create(&config.home)?))
@@ -85,7 +86,7 @@ impl Core {
         });
         let closed = core.context.records.close_orphans().await;
         warn_if_failed("ending the records of a dead daemon", closed);
-        core.background.spawn(core.clone().prune_periodically());
+        core.background.spawn(core.clone().prune_periodically(has_one_died));
         core.background.spawn(core.clone().send_heartbeats());
         Ok(core)
     }
@@ -167,9 +168,10 @@ impl Core {
         }
     }
 
-    async fn prune_periodically(self: Arc<Self>) {
-        let cleared = self.clear_dead_daemons().await;
-        warn_if_failed("clearing up after a dead daemon", cleared);
+    async fn prune_periodically(self: Arc<Self>, has_one_died: bool) {
+        if has_one_died {
+            warn_if_failed("pruning apps", self.apps().prune().await);
+        }
         let mut pause = FIRST_PRUNING;
         while self.pause(pause).await {
             self.sandboxes.evict_ended().await;
@@ -178,23 +180,6 @@ impl Core {
             let volumes = self.stopping().run_until_cancelled(self.volumes().tidy());
             warn_if_failed("tidying volumes", volumes.await.unwrap_or(Ok(())));
             pause = BETWEEN_PRUNINGS;
-        }
-    }
-
-    async fn clear_dead_daemons(&self) -> Result<()> {
-        let (home, runtime) = (self.config().home.clone(), &self.context.runtime);
-        let dead = spawn_blocking(move || DaemonDir::claim_dead(&home)).await?;
-        let dead = dead.map_err(Error::during("listing the home's daemons"))?;
-        for dir in &dead {
-            runtime
-                .tree_jobs()
-                .clear_dead(&dir.id, &dir.runtime_scratch())
-                .await?;
-            runtime.tree_jobs().remove(&dir.path).await?;
-        }
-        match dead.is_empty() {
-            true => Ok(()),
-            false => self.apps().prune().await,
         }
     }
 

@@ -20,6 +20,7 @@ pub mod builds;
 pub mod clock;
 mod config;
 mod daemon;
+mod dead_daemons;
 mod dirty;
 mod error;
 pub mod faults;
@@ -42,6 +43,7 @@ pub mod workspace;
 
 pub use config::Config;
 pub use daemon::Core;
+pub use dead_daemons::clear_dead_daemons;
 pub use error::{Code, Error, Result};
 
 #[cfg(test)]

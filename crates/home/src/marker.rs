@@ -49,7 +49,12 @@ pub(crate) fn unusable(path: &Path) -> impl Fn(io::Error) -> Error {
 fn examine(path: &Path) -> Result<Contents, Error> {
     // Listed before the marker is read, since a daemon that starts meanwhile writes that first.
     let mut names = names_in(path).map_err(unusable(path))?;
-    names.retain(|name| !name.starts_with('.') && name != "lost+found");
+    // One of our folders may have been made beforehand, as the mount point of another disk.
+    let is_unused = |name: &str| {
+        FOLDERS.contains(&name)
+            && names_in(&path.join(name)).is_ok_and(|inside| !inside.iter().any(|it| counts(it)))
+    };
+    names.retain(|name| counts(name) && !is_unused(name));
     match marked_version(path).map_err(unusable(path))? {
         Some(found) if found > FORMAT_VERSION => Err(Error::NewerFormat {
             path: path.to_owned(),
@@ -67,6 +72,11 @@ fn examine(path: &Path) -> Result<Contents, Error> {
             }),
         },
     }
+}
+
+/// Whether this entry keeps a folder from being as good as empty.
+fn counts(name: &str) -> bool {
+    !name.starts_with('.') && name != "lost+found"
 }
 
 fn marked_version(home: &Path) -> io::Result<Option<u32>> {

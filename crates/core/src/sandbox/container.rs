@@ -7,7 +7,7 @@ use sandlot_image::{Image, Layers};
 use sandlot_net::{ContainerNetwork, ContainerSettings};
 use sandlot_parity::Difference;
 use sandlot_runtime::{ProcessSpec, SpawnError};
-use tokio::sync::RwLock;
+use tokio::sync::{RwLock, watch};
 
 use super::variables::Platform;
 use super::{ContainerSpec, Context, Terminal};
@@ -16,7 +16,7 @@ use crate::mask::Mask;
 use crate::model::Ending;
 use crate::record::Attempt;
 use crate::secrets::Values;
-use crate::volumes::Mounted;
+use crate::volumes::{Layout, Mounted};
 use crate::{Error, Result};
 
 /// What exists of a sandbox only while it runs.
@@ -41,12 +41,15 @@ pub(super) struct ContainerConfig {
     /// The user's local files, which belong in a snapshot.
     pub local_files: Layers,
     pub volumes: Mounted,
+    pub volume_layout: Layout,
     pub argv: Vec<String>,
     pub env: Values,
     pub workdir: String,
     pub mask: Arc<Mask>,
     /// What would be otherwise on Modal.
     pub differences: Vec<Difference>,
+    /// Why Modal would not start it, under `--strict`.
+    refusal: Option<String>,
     terminal: Option<Terminal>,
     overlays: Vec<Image>,
     files: Vec<(String, Vec<u8>)>,
@@ -67,9 +70,15 @@ impl ContainerConfig {
         let (env, difference) =
             platform.environment(&image.id, config.env.iter().cloned().collect(), given);
         let workdir = spec.workdir.or(config.workdir.clone());
-        Ok(Self {
+        let mut volume_layout = Layout::new(&spec.volumes)?;
+        if context.config.strict {
+            volume_layout.move_behind_links();
+        }
+        let mut resolved = Self {
             local_files: context.images.mount_layers(&image, &spec.mount_ids).await?,
-            volumes: context.volumes.mount(&spec.volumes).await?,
+            volumes: context.volumes.mount(&volume_layout).await?,
+            volume_layout,
+            refusal: None,
             argv: match spec.without_main_process {
                 true => Vec::new(),
                 false => main_command(&config.entrypoint, &config.cmd, &spec.command),
@@ -82,7 +91,26 @@ impl ContainerConfig {
             overlays: spec.overlays,
             files: network.files.into_iter().chain(spec.files).collect(),
             image,
-        })
+        };
+        resolved.compare_volumes_with_modal(context).await?;
+        Ok(resolved)
+    }
+
+    async fn compare_volumes_with_modal(&mut self, context: &Context) -> Result<()> {
+        let layout = &self.volume_layout;
+        if layout.would_show_link(&self.argv) {
+            self.differences.push(Difference::VolumeIsLink);
+        }
+        let layers = [&self.image.layers[..], &self.local_files.paths].concat();
+        match layout.over_files(context.runtime.tree_jobs(), &layers).await? {
+            Some(path) if context.config.strict => {
+                let why = Difference::VolumeOverFiles.on_modal();
+                self.refusal = Some(format!("cannot mount a volume at {path:.200}. {why}"));
+            }
+            Some(_) => self.differences.push(Difference::VolumeOverFiles),
+            None => {}
+        }
+        Ok(())
     }
 
     /// It can be taken once.
@@ -94,7 +122,7 @@ impl ContainerConfig {
             extra_layers: extra_layers.cloned().collect(),
             hostname: "modal".into(),
             files: std::mem::take(&mut self.files),
-            links: Vec::new(),
+            links: self.volume_layout.links.clone(),
             mounts: self.volumes.mounts(),
         }
     }
@@ -154,6 +182,9 @@ impl Container {
 
     /// Makes the workdir, and starts the main process if there is one.
     pub async fn spawn_main(&self) -> Result<Option<sandlot_runtime::Process>> {
+        if let Some(refusal) = &self.config.refusal {
+            return Err(Error::Invalid(refusal.clone()));
+        }
         let ContainerConfig { argv, terminal, .. } = &self.config;
         if argv.is_empty() && self.config.workdir == "/" {
             return Ok(None);
@@ -176,9 +207,9 @@ impl Container {
     }
 
     /// Runs until it is dropped.
-    pub async fn commit_in_background(&self) {
+    pub async fn commit_in_background(&self, has_run: watch::Receiver<()>) {
         let volumes = &self.config.volumes;
-        volumes.commit_in_background(&self.runtime).await;
+        volumes.commit_in_background(&self.runtime, has_run).await;
     }
 
     /// Its last commit of volumes. No caller waits for the result, so a failure goes into the ending.

@@ -37,6 +37,9 @@ pub(super) async fn start(sandbox: &Arc<Sandbox>, spec: ExecSpec) -> Result<Arc<
     let variables = context.secrets.resolve(spec.variables).await?;
     let (live, token) = sandbox.live_with_token().await?;
     let container = sandbox.container(&live, &spec.container)?;
+    if container.config.volume_layout.would_show_link(&spec.argv) {
+        sandbox.note_difference(Difference::VolumeIsLink);
+    }
     let mut mask = container.config.mask.clone();
     if !variables.mask.is_empty() {
         Arc::<Mask>::make_mut(&mut mask).extend(variables.mask);

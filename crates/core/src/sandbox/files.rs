@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use sandlot_runtime::Mount;
 
-use super::container::Container;
+use super::container::{Container, Live};
 use super::{Context, Sandbox};
 use crate::ids::ContainerId;
 use crate::text::quoted;
@@ -31,8 +31,15 @@ impl<'a> Files<'a> {
         &self,
         work: impl FnOnce(Arc<Container>) -> F,
     ) -> Result<T> {
+        self.with_container_of(self.sandbox.live().await?, work).await
+    }
+
+    async fn with_container_of<T, F: Future<Output = Result<T>>>(
+        &self,
+        live: Arc<Live>,
+        work: impl FnOnce(Arc<Container>) -> F,
+    ) -> Result<T> {
         let sandbox = self.sandbox;
-        let live = sandbox.live().await?;
         let _in_use = live.files_in_use.read().await;
         // An ending that came in between may have destroyed them.
         if let Some(ending) = sandbox.status().result() {
@@ -71,7 +78,7 @@ impl<'a> Files<'a> {
             None => None,
         };
         self.with_container(async move |container| {
-            if container.config.volumes.is_at(&target) {
+            if container.config.volume_layout.has_volume_at(&target) {
                 return Err(Error::Invalid(format!(
                     "A Volume is mounted at {target:.200}. Choose another directory."
                 )));
@@ -123,8 +130,14 @@ impl<'a> Files<'a> {
         .await
     }
 
+    /// It also works while the sandbox shuts down, since that is when a function commits last.
     pub async fn commit_volume(&self, volume_id: &str) -> Result<()> {
-        self.with_container(async |container| {
+        let live = self.sandbox.state.borrow().live.clone();
+        let live = match live {
+            Some(live) => live,
+            None => self.sandbox.live().await?,
+        };
+        self.with_container_of(live, async |container| {
             let volumes = &container.config.volumes;
             volumes.commit_one(&container.runtime, volume_id).await
         })

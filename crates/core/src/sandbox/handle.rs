@@ -32,6 +32,8 @@ pub struct Sandbox {
     pub(super) state: watch::Sender<State>,
     pub(super) space: Arc<SpoolSpace>,
     pub(super) activity: Activity,
+    /// Changes when a sample shows that its processes may have used the CPU.
+    pub(super) has_run: watch::Sender<()>,
     pub(super) tunnels: OnceLock<Vec<Tunnel>>,
     /// The tasks that follow its processes. Its result waits for them.
     pub(super) tasks: TaskTracker,
@@ -69,6 +71,7 @@ impl Sandbox {
             }),
             space: SpoolSpace::new(context.spool_folder.clone(), limit),
             activity: Activity::new(context.clock.clone()),
+            has_run: watch::Sender::default(),
             tunnels: OnceLock::new(),
             tasks: TaskTracker::new(),
             last_stdin_write: Mutex::default(),

@@ -12,6 +12,8 @@ use crate::clock::unix_time;
 const SHORTEST_PAUSE: Duration = Duration::from_millis(200);
 const BUSY_PAUSE: Duration = Duration::from_secs(1);
 const LONGEST_PAUSE: Duration = Duration::from_secs(30);
+/// While volumes wait to hear that it has run, so that they are committed soon after.
+const LONGEST_WATCHED_PAUSE: Duration = Duration::from_secs(5);
 const SAVE_PAUSE: Duration = Duration::from_secs(1);
 /// Less CPU time than this between two samples is quiet.
 const QUIET_CPU_SECONDS: f64 = 0.01;
@@ -36,10 +38,16 @@ pub(super) async fn run(sandbox: &Sandbox, live: &Arc<Live>) {
         };
         if let Some(usage) = usage {
             recorder.measured(usage, live.attempts());
+            sandbox.has_run.send_replace(());
         }
         let before = std::mem::replace(&mut cpu_seconds, recorder.add_sample().cpu_seconds);
         let is_busy = cpu_seconds - before > QUIET_CPU_SECONDS;
-        pause = (pause * 2).min(if is_busy { BUSY_PAUSE } else { LONGEST_PAUSE });
+        pause = (pause * 2).min(match sandbox.has_run.receiver_count() {
+            _ if is_busy => BUSY_PAUSE,
+            0 => LONGEST_PAUSE,
+            _ if cpu_seconds > before => BUSY_PAUSE,
+            _ => LONGEST_WATCHED_PAUSE,
+        });
         is_behind |= is_busy;
         if is_behind && saved.elapsed() >= SAVE_PAUSE {
             Box::pin(sandbox.save()).await;

@@ -191,7 +191,8 @@ impl Supervisor {
         let probing = (triggers.probe.as_ref()).map(|it| Box::pin(probe::run(sandbox, live, it)));
         let background = async {
             let (probing, sampling) = (OptionFuture::from(probing), sampler::run(sandbox, live));
-            tokio::join!(probing, sampling, live.main.commit_in_background());
+            let committing = live.main.commit_in_background(sandbox.has_run.subscribe());
+            tokio::join!(probing, sampling, committing);
             pending::<Ending>().await
         };
         drop(hold);

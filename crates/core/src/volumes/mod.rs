@@ -5,6 +5,7 @@
 
 mod changes;
 mod folder;
+mod layout;
 mod mounted;
 mod reads;
 mod tidy;
@@ -26,7 +27,8 @@ use serde::{Deserialize, Serialize};
 use tokio_util::task::TaskTracker;
 
 pub(crate) use mounted::Mounted;
-pub use mounted::VolumeMount;
+pub(crate) use layout::Layout;
+pub use layout::VolumeMount;
 pub use reads::{Block, Download};
 pub use sandlot_tree::volume::{EntryKind, Listed};
 pub use uploads::{Content, NewFile};

@@ -1,6 +1,6 @@
 //! The volumes of one container: what it sees of them, and when its writes are committed.
 
-use std::path::{Component, Path, PathBuf};
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -9,44 +9,41 @@ use sandlot_runtime::{Container, Mount};
 use sandlot_tree::volume::{Change, Changed, Job, MAX_DEPTH, Upper, parse_path};
 use tempfile::TempDir;
 use tokio::sync::Mutex;
+use tokio::sync::watch::Receiver;
+use tokio::time::{sleep, timeout};
 
-use super::Volumes;
+use super::{Layout, VolumeMount, Volumes};
 use super::folder::Generation;
-use crate::text::quoted;
 use crate::{Error, Result};
 
 const BACKGROUND_PAUSE: Duration = Duration::from_secs(2);
+/// Writes come in bursts, so a commit waits this long after the first sign of one.
+const SETTLING_TIME: Duration = Duration::from_secs(1);
+/// A mount keeps an ephemeral volume, as a client does.
+const HEARTBEAT_PAUSE: Duration = Duration::from_secs(300);
 /// After a costly commit, the pause is this many times its CPU time.
 const REST_AFTER_CHANGE: u32 = 5;
 /// The same after a search that found no change, up to `LONGEST_REST`.
 const REST_AFTER_NONE: u32 = 200;
 const LONGEST_REST: Duration = Duration::from_secs(30);
-const MAX_MOUNTS: usize = 100;
 const LEDGER: &str = "ledger";
 const NEXT_LEDGER: &str = "next-ledger";
 
-#[derive(Debug, Clone)]
-pub struct VolumeMount {
-    pub volume_id: String,
-    pub path: String,
-    pub read_only: bool,
-    pub sub_path: Option<String>,
-    pub background_commits: bool,
-}
-
+/// All of one container's volumes.
 pub(crate) struct Mounted {
     volumes: Volumes,
     /// As the container starts with them.
     first: Vec<Mount>,
     /// A mount inside another comes after it.
-    places: Arc<Mutex<Vec<Place>>>,
+    mounts: Arc<Mutex<Vec<MountedVolume>>>,
 }
 
-struct Place {
+/// One volume at one path of a container.
+struct MountedVolume {
     volumes: Volumes,
     spec: VolumeMount,
     view: View,
-    state: State,
+    state: Attachment,
     /// Holds the ledger of what has been committed from this view.
     scratch: Option<TempDir>,
     warned_of_depth: bool,
@@ -59,12 +56,12 @@ struct View {
 }
 
 #[derive(Clone, Copy, PartialEq)]
-enum State {
+enum Attachment {
     Attached,
     /// A reload has unmounted it, and its last writes are yet to be committed.
     Detached,
     /// Its upper directory shares files with the volume, and is of no more use.
-    Spent,
+    Consumed,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -73,67 +70,24 @@ enum Occasion {
     Background,
 }
 
-impl VolumeMount {
-    fn folder(&self) -> &str {
-        self.sub_path.as_deref().unwrap_or_default()
-    }
-
-    fn lies_in(&self, other: &Self) -> bool {
-        Path::new(&self.path).starts_with(&other.path)
-    }
-}
-
-/// Puts each mount before those inside it.
-fn checked(mounts: &[VolumeMount]) -> Result<Vec<VolumeMount>> {
-    if mounts.len() > MAX_MOUNTS {
-        let problem = format!("A container mounts at most {MAX_MOUNTS} volumes.");
-        return Err(Error::Invalid(problem + " Use folders of one volume."));
-    }
-    let mut mounts = mounts.to_vec();
-    mounts.sort_by(|left, right| Path::new(&left.path).cmp(Path::new(&right.path)));
-    for (index, mount) in mounts.iter().enumerate() {
-        parse_path(mount.folder())?;
-        let path = Path::new(&mount.path);
-        let outer = mounts[..index].iter().rfind(|outer| mount.lies_in(outer));
-        let problem = if !path.is_absolute() || path.file_name().is_none() {
-            "give an absolute path below the root"
-        } else if path.components().any(|part| part == Component::ParentDir) {
-            "give a path without `..`"
-        } else if parse_path(&mount.path).is_err() {
-            "the path is too long, or holds a NUL"
-        } else if outer.is_some_and(|outer| outer.lies_in(mount)) {
-            "another volume is mounted there"
-        } else if outer.is_some_and(|outer| outer.read_only) {
-            "it lies in a read-only volume"
-        } else {
-            continue;
-        };
-        return Err(Error::Invalid(format!(
-            "Cannot mount a volume at {}: {problem}.",
-            quoted(&mount.path)
-        )));
-    }
-    Ok(mounts)
-}
-
 impl Volumes {
     /// Fixes what a container will see: the state last committed.
-    pub(crate) async fn mount(&self, mounts: &[VolumeMount]) -> Result<Mounted> {
-        let mut places = Vec::new();
-        for spec in checked(mounts)? {
-            places.push(Place {
+    pub(crate) async fn mount(&self, layout: &Layout) -> Result<Mounted> {
+        let mut mounts = Vec::new();
+        for spec in layout.mounts.iter().cloned() {
+            mounts.push(MountedVolume {
                 volumes: self.clone(),
                 view: self.view(&spec).await?,
                 spec,
-                state: State::Attached,
+                state: Attachment::Attached,
                 scratch: None,
                 warned_of_depth: false,
             });
         }
         Ok(Mounted {
             volumes: self.clone(),
-            first: places.iter().map(Place::mount).collect(),
-            places: Arc::new(Mutex::new(places)),
+            first: mounts.iter().map(MountedVolume::overlay).collect(),
+            mounts: Arc::new(Mutex::new(mounts)),
         })
     }
 
@@ -159,12 +113,6 @@ impl Mounted {
         self.first.clone()
     }
 
-    pub fn is_at(&self, path: &str) -> bool {
-        self.first
-            .iter()
-            .any(|mount| Path::new(&mount.target) == Path::new(path))
-    }
-
     /// Commits every volume. For a container that has ended this is the last commit.
     pub async fn commit(&self, container: &Container) -> Result<()> {
         let committed = self.commit_all(container, Occasion::Asked).await;
@@ -173,9 +121,9 @@ impl Mounted {
 
     pub async fn commit_one(&self, container: &Container, id: &str) -> Result<()> {
         let (container, id) = (container.clone(), id.to_owned());
-        self.exclusively(|mut places| async move {
-            for index in chosen(&places, Some(&id))? {
-                places[index].commit(&container).await?;
+        self.exclusively(|mut mounts| async move {
+            for index in chosen(&mounts, Some(&id))? {
+                mounts[index].commit(&container).await?;
             }
             Ok(())
         })
@@ -185,20 +133,29 @@ impl Mounted {
     /// Commits, and then shows what others have committed: of one volume, or of all.
     pub async fn reload(&self, container: &Container, id: Option<&str>) -> Result<()> {
         let (container, id) = (container.clone(), id.map(str::to_owned));
-        self.exclusively(|mut places| async move { reload(&mut places, &container, id.as_deref()).await })
+        self.exclusively(|mut mounts| async move { reload(&mut mounts, &container, id.as_deref()).await })
             .await
     }
 
-    /// Runs until it is dropped.
-    pub async fn commit_in_background(&self, container: &Container) {
-        let (mut pause, mut failing) = (BACKGROUND_PAUSE, false);
+    /// Runs until it is dropped. `has_run` changes when the container may have used the CPU, and
+    /// until then this costs nothing.
+    pub async fn commit_in_background(&self, container: &Container, mut has_run: Receiver<()>) {
+        let (mut pause, mut is_failing) = (BACKGROUND_PAUSE, false);
+        has_run.mark_changed();
         while !self.first.is_empty() {
-            tokio::time::sleep(pause).await;
+            sleep(pause - SETTLING_TIME).await;
+            while !is_failing && timeout(HEARTBEAT_PAUSE, has_run.changed()).await.is_err() {
+                for mount in self.mounts.lock().await.iter() {
+                    self.volumes.heartbeat(&mount.spec.volume_id);
+                }
+            }
+            sleep(SETTLING_TIME).await;
+            has_run.mark_unchanged();
             let outcome = self.commit_all(container, Occasion::Background).await;
-            if let Some(error) = outcome.as_ref().err().filter(|_| !failing) {
+            if let Some(error) = outcome.as_ref().err().filter(|_| !is_failing) {
                 tracing::warn!("a background commit failed, and will be tried again: {error}");
             }
-            failing = outcome.is_err();
+            is_failing = outcome.is_err();
             pause = BACKGROUND_PAUSE.max(outcome.unwrap_or_default());
         }
     }
@@ -209,15 +166,15 @@ impl Mounted {
             return Ok(Duration::ZERO);
         }
         let container = container.clone();
-        self.exclusively(|mut places| async move {
+        self.exclusively(|mut mounts| async move {
             let mut outcome = Ok(Duration::ZERO);
-            for place in places.iter_mut() {
-                place.volumes.heartbeat(&place.spec.volume_id);
-                if occasion == Occasion::Background && !place.spec.background_commits {
+            for mount in mounts.iter_mut() {
+                mount.volumes.heartbeat(&mount.spec.volume_id);
+                if occasion == Occasion::Background && !mount.spec.background_commits {
                     continue;
                 }
-                let committed = place.commit(&container).await;
-                if committed.is_ok() || !place.is_of_deleted_volume().await {
+                let committed = mount.commit(&container).await;
+                if committed.is_ok() || !mount.is_of_deleted_volume().await {
                     outcome = outcome.and_then(|rest| Ok(rest.max(committed?)));
                 }
             }
@@ -228,26 +185,26 @@ impl Mounted {
 
     /// Runs to its end even if the caller is cancelled: a commit that was made but not noted in
     /// the ledger would be made again, over what others have committed since.
-    async fn exclusively<T, F>(&self, work: impl FnOnce(Places) -> F) -> Result<T>
+    async fn exclusively<T, F>(&self, work: impl FnOnce(LockedMounts) -> F) -> Result<T>
     where
         T: Send + 'static,
         F: Future<Output = Result<T>> + Send + 'static,
     {
-        let places = self.places.clone().lock_owned().await;
-        self.volumes.0.tasks.spawn(work(places)).await?
+        let mounts = self.mounts.clone().lock_owned().await;
+        self.volumes.0.tasks.spawn(work(mounts)).await?
     }
 }
 
-type Places = tokio::sync::OwnedMutexGuard<Vec<Place>>;
+type LockedMounts = tokio::sync::OwnedMutexGuard<Vec<MountedVolume>>;
 
 /// The indexes of one volume's mounts and of those inside them, or of all.
-fn chosen(places: &[Place], id: Option<&str>) -> Result<Vec<usize>> {
-    let named = |place: &&Place| id.is_none_or(|id| place.spec.volume_id == id);
+fn chosen(mounts: &[MountedVolume], id: Option<&str>) -> Result<Vec<usize>> {
+    let named = |mount: &&MountedVolume| id.is_none_or(|id| mount.spec.volume_id == id);
     let within = |&index: &usize| {
-        let mut outer = places.iter().filter(named);
-        outer.any(|outer| places[index].spec.lies_in(&outer.spec))
+        let mut outer = mounts.iter().filter(named);
+        outer.any(|outer| mounts[index].spec.lies_in(&outer.spec))
     };
-    let chosen: Vec<_> = (0..places.len()).filter(within).collect();
+    let chosen: Vec<_> = (0..mounts.len()).filter(within).collect();
     match id {
         Some(id) if chosen.is_empty() => Err(Error::Conflict(format!(
             "Volume {id:.80} is not mounted in this container. Add it to `volumes=`."
@@ -256,31 +213,31 @@ fn chosen(places: &[Place], id: Option<&str>) -> Result<Vec<usize>> {
     }
 }
 
-async fn reload(places: &mut [Place], container: &Container, id: Option<&str>) -> Result<()> {
-    let chosen = chosen(places, id)?;
+async fn reload(mounts: &mut [MountedVolume], container: &Container, id: Option<&str>) -> Result<()> {
+    let chosen = chosen(mounts, id)?;
     // While all is still mounted, so that a failure changes nothing and the gap below is short.
     for &index in &chosen {
-        let place = &mut places[index];
-        place.volumes.get(&place.spec.volume_id).await?;
-        place.commit(container).await?;
+        let mount = &mut mounts[index];
+        mount.volumes.get(&mount.spec.volume_id).await?;
+        mount.commit(container).await?;
     }
     let mut outcome = Ok(());
     for &index in chosen.iter().rev() {
-        outcome = places[index].detach(container).await;
+        outcome = mounts[index].detach(container).await;
         if outcome.is_err() {
             break;
         }
     }
     for &index in &chosen {
-        if places[index].state != State::Attached {
-            outcome = outcome.and(places[index].attach_newest(container).await);
+        if mounts[index].state != Attachment::Attached {
+            outcome = outcome.and(mounts[index].attach_newest(container).await);
         }
     }
     outcome
 }
 
-impl Place {
-    fn mount(&self) -> Mount {
+impl MountedVolume {
+    fn overlay(&self) -> Mount {
         Mount {
             target: self.spec.path.clone(),
             layers: self.view.layers.clone(),
@@ -293,14 +250,14 @@ impl Place {
     /// Returns how long to rest before the next background commit.
     async fn commit(&mut self, container: &Container) -> Result<Duration> {
         let directory = container.mount_changes(&self.spec.path);
-        let Some(directory) = directory.filter(|_| self.state != State::Spent) else {
+        let Some(directory) = directory.filter(|_| self.state != Attachment::Consumed) else {
             return Ok(Duration::ZERO);
         };
         if self.spec.read_only || (self.scratch.is_none() && is_empty(&directory)) {
             return Ok(Duration::ZERO);
         }
         let has_ended = container.gone().now_or_never().is_some();
-        let is_mounted = !has_ended && self.state == State::Attached;
+        let is_mounted = !has_ended && self.state == Attachment::Attached;
         let scratch = self.scratch()?;
         let (ledger, next_ledger) = (scratch.join(LEDGER), scratch.join(NEXT_LEDGER));
         // A commit that failed may have left one.
@@ -318,7 +275,7 @@ impl Place {
             .change(&self.spec.volume_id, Change::Upper(upper))
             .await?;
         if !is_mounted {
-            self.state = State::Spent;
+            self.state = Attachment::Consumed;
         } else if next_ledger.exists() {
             std::fs::rename(next_ledger, ledger).map_err(Error::during("noting a commit"))?;
         }
@@ -346,7 +303,7 @@ impl Place {
     }
 
     async fn detach(&mut self, container: &Container) -> Result<()> {
-        if self.state != State::Attached {
+        if self.state != Attachment::Attached {
             return Ok(());
         }
         match container.unmount(&self.spec.path).await {
@@ -356,19 +313,19 @@ impl Place {
             ))),
             detached => {
                 detached?;
-                self.state = State::Detached;
+                self.state = Attachment::Detached;
                 Ok(())
             }
         }
     }
 
-    /// If the newest state cannot be had, the place stays empty until a reload succeeds.
+    /// If the newest state cannot be had, the mount stays empty and read-only until a reload succeeds.
     async fn attach_newest(&mut self, container: &Container) -> Result<()> {
         self.commit(container).await?;
-        self.state = State::Spent;
+        self.state = Attachment::Consumed;
         (self.view, self.scratch) = (self.volumes.view(&self.spec).await?, None);
-        container.mount(self.mount()).await?;
-        self.state = State::Attached;
+        container.mount(self.overlay()).await?;
+        self.state = Attachment::Attached;
         Ok(())
     }
 }

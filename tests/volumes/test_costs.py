@@ -1,0 +1,64 @@
+"""Work that volumes must not cause, counted in system calls and processes."""
+
+import re
+import subprocess
+import time
+from contextlib import contextmanager
+
+import modal
+import pytest
+
+from support import BUSYBOX, sh, usage, wait_until
+from support.volumes import new_volume, paths, upload
+
+SYNCS = "fsync,fdatasync,syncfs,sync,sync_file_range"
+
+
+@contextmanager
+def traced(daemon, calls: str):
+    """Gives a function that lists the calls which the daemon and its helpers have made since."""
+    log = daemon.host.folder / "trace"
+    pids = [daemon.pid, *usage.descendants(daemon.pid)]
+    command = ["strace", "-fqq", "-o", log, "-e", f"trace={calls}", *(f"-p{pid}" for pid in pids)]
+    with subprocess.Popen(command) as strace:
+        try:
+            wait_until(lambda: all(usage.status(pid, "TracerPid") for pid in pids))
+            yield lambda: re.findall(r"^\d+ +(\w+)\(", log.read_text(), re.MULTILINE)
+        finally:
+            strace.terminate()
+
+
+def test_a_commit_syncs_its_own_files_and_not_the_disk(host):
+    daemon, volume = host.serve(), new_volume()
+    with traced(daemon, SYNCS) as calls:
+        upload(volume, {str(number): "x" for number in range(200)})
+    assert set(calls()) <= {"fsync", "fdatasync"} and len(calls()) >= 200
+
+
+def test_a_fresh_daemon_syncs_nothing(host):
+    daemon = host.serve("--fresh")
+    with traced(daemon, SYNCS) as calls:
+        volume = new_volume()
+        upload(volume, {"uploaded": "x"})
+        modal.Secret.objects.create("keys", {"A": "a"})
+        sb = daemon.create(image=modal.Image.from_registry(BUSYBOX), volumes={"/v": volume})
+        sh(sb, "touch /v/file /file")
+        sb.reload_volumes()
+        sb.snapshot_filesystem().publish("kept")
+        sb.terminate(wait=True)
+        modal.Volume.objects.delete(volume.name)
+    assert calls() == []
+
+
+@pytest.mark.slow
+def test_an_idle_sandbox_starts_no_commit_and_one_that_wakes_by_itself_does(host):
+    daemon, volume = host.serve(), new_volume()
+    script = "touch /v/early; sleep 17; touch /v/late; exec sleep 600"
+    daemon.create("sh", "-c", script, volumes={"/v": volume})
+    wait_until(lambda: paths(volume) == ["early"])
+    time.sleep(5)
+    # Each commit takes the volume's lock.
+    with traced(daemon, "flock") as calls:
+        time.sleep(5)
+    assert calls() == []
+    wait_until(lambda: paths(volume) == ["early", "late"], timeout=30)

@@ -13,6 +13,7 @@ import functions
 import images
 import network
 import scale
+import storage
 import speed
 import table
 from frame import Bench, Row
@@ -27,7 +28,9 @@ ROWS: dict[str, Row] = {
     "stdout": speed.stdout,
     "network": network.throughput,
     "functions": functions.calls,
+    "collections": storage.collections,
     "idle": scale.idle,
+    "idle-volumes": storage.idle_volumes,
     "busy": scale.busy,
     "history": scale.history,
     "image-size": images.size,

@@ -39,6 +39,10 @@ WALKED = {
     "Image.objects": "modal.image:ImageManager",
     "Volume": "modal:Volume",
     "Volume.objects": "modal.volume:VolumeManager",
+    "Dict": "modal:Dict",
+    "Dict.objects": "modal.dict:DictManager",
+    "Queue": "modal:Queue",
+    "Queue.objects": "modal.queue:QueueManager",
     "Secret": "modal:Secret",
     "Secret.objects": "modal.secret:SecretManager",
 }

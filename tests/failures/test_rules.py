@@ -95,6 +95,8 @@ CALLS = {
     "image_build": lambda daemon, sb: modal.Image.from_registry(BUSYBOX).build(daemon.app()),
     "snapshot": lambda daemon, sb: sb.snapshot_filesystem(),
     "volume": lambda daemon, sb: modal.Volume.objects.create(unique()),
+    "dict": lambda daemon, sb: modal.Dict.objects.create(unique()),
+    "queue": lambda daemon, sb: modal.Queue.objects.create(unique()),
 }
 
 

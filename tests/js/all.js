@@ -5,7 +5,7 @@ import { readdirSync } from "node:fs";
 import { test } from "node:test";
 import { sdk } from "./support.js";
 
-const CLASSES = /^(Sandbox|Sidecar|ContainerProcess|Image|Volume|Secret)(?!.*Error$)/;
+const CLASSES = /^(Sandbox|Sidecar|ContainerProcess|Image|Volume|Secret|Queue)(?!.*Error$)/;
 // Only the legacy `open`, which is refused, could make a SandboxFile.
 const UNREACHABLE = /^SandboxFile\./;
 

@@ -13,8 +13,8 @@ def make(daemon, kind: str):
             return daemon.create()
         case "Image":
             return modal.Image.from_registry(BUSYBOX).build(daemon.app())
-        case "Volume":
-            return modal.Volume.from_name(name, create_if_missing=True)
+        case "Volume" | "Dict" | "Queue":
+            return getattr(modal, kind).from_name(name, create_if_missing=True)
         case "Secret":
             modal.Secret.objects.create(name, {"A": "a"})
             return modal.Secret.from_name(name)
@@ -34,6 +34,8 @@ def handle(kind: str, prefix: str):
         handle("Image", "im-"),
         handle("Volume", "vo-"),
         handle("Secret", "st-"),
+        handle("Dict", "di-"),
+        handle("Queue", "qu-"),
     ],
 )
 def test_a_hydrated_handle_has_an_id_and_a_client(daemon, kind, prefix):

@@ -30,7 +30,7 @@ from support.disk import LoopDisk
 from support.warm import warm_python
 
 WORKLOAD = Path(__file__).with_name("workload.py")
-ACTIVITIES = ["create", "exec", "build", "snapshot", "commit"]
+ACTIVITIES = ["create", "exec", "build", "snapshot", "commit", "enqueue"]
 DURABLE_ACTIVITIES = ["commit", "create", "publish", "deploy", "build"]
 CUTS = int(os.environ.get("SOAK_CUTS", 5))
 KILLS = math.ceil(int(os.environ.get("SOAK_KILLS", 15)) / len(available_identities()))

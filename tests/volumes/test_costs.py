@@ -8,7 +8,7 @@ from contextlib import contextmanager
 import modal
 import pytest
 
-from support import BUSYBOX, sh, usage, wait_until
+from support import sh, usage, wait_until
 from support.volumes import new_volume, paths, upload
 
 SYNCS = "fsync,fdatasync,syncfs,sync,sync_file_range"
@@ -41,7 +41,8 @@ def test_a_fresh_daemon_syncs_nothing(host):
         volume = new_volume()
         upload(volume, {"uploaded": "x"})
         modal.Secret.objects.create("keys", {"A": "a"})
-        sb = daemon.create(image=modal.Image.from_registry(BUSYBOX), volumes={"/v": volume})
+        modal.Queue.from_name("jobs", create_if_missing=True).put(1)
+        sb = daemon.create(volumes={"/v": volume})
         sh(sb, "touch /v/file /file")
         sb.reload_volumes()
         sb.snapshot_filesystem().publish("kept")

@@ -59,6 +59,11 @@ impl Clock {
             .saturating_add(*self.0.moved.borrow())
     }
 
+    /// Seconds since 1970, moves included.
+    pub fn unix_time(&self) -> f64 {
+        unix_time() + self.0.moved.borrow().as_secs_f64()
+    }
+
     pub fn at(&self, deadline: Moment) -> Timer {
         let (fire, fired) = oneshot::channel();
         let key = (deadline, self.0.next_timer.fetch_add(1, Ordering::Relaxed));

@@ -15,6 +15,7 @@ use tokio_util::task::TaskTracker;
 use crate::apps::Apps;
 use crate::builds::Builds;
 use crate::clock::Clock;
+use crate::collections::Collections;
 use crate::faults::{self, Faults};
 use crate::functions::Functions;
 use crate::logs::Logs;
@@ -41,6 +42,7 @@ pub struct Core {
     builds: Builds,
     functions: Arc<Functions>,
     workspace: Workspace,
+    collections: Collections,
     background: TaskTracker,
 }
 
@@ -76,6 +78,7 @@ impl Core {
             logs: context.logs.clone(),
         };
         let core = Arc::new(Self {
+            collections: Collections::new(&context.config, &dir, context.clock.clone()),
             dir,
             context,
             sandboxes,
@@ -126,6 +129,10 @@ impl Core {
 
     pub fn volumes(&self) -> &Volumes {
         &self.context.volumes
+    }
+
+    pub fn collections(&self) -> &Collections {
+        &self.collections
     }
 
     pub fn images(&self) -> &Images {
@@ -179,6 +186,7 @@ impl Core {
             warn_if_failed("pruning records", self.context.records.prune().await);
             let volumes = self.stopping().run_until_cancelled(self.volumes().tidy());
             warn_if_failed("tidying volumes", volumes.await.unwrap_or(Ok(())));
+            warn_if_failed("tidying Dicts and Queues", self.collections.tidy().await);
             pause = BETWEEN_PRUNINGS;
         }
     }
@@ -196,6 +204,8 @@ impl Core {
         if !self.config().fresh {
             self.sandboxes.save_all().await;
             warn_if_failed("stopping this run's apps", self.apps().stop_own().await);
+            let removed = self.collections.shutdown().await;
+            warn_if_failed("removing ephemeral Dicts and Queues", removed);
         }
         self.images().shutdown().await;
         self.volumes().shutdown().await;

@@ -9,7 +9,7 @@
 //! functions
 //! builds
 //! sandbox
-//! apps, secrets, volumes, records, faults, process
+//! apps, secrets, volumes, collections, records, faults, process
 //! report, store, logs
 //! record
 //! model, ids, clock and the other plain values
@@ -18,6 +18,7 @@
 pub mod apps;
 pub mod builds;
 pub mod clock;
+pub mod collections;
 mod config;
 mod daemon;
 mod dead_daemons;

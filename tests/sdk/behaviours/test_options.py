@@ -55,13 +55,6 @@ def test_pausing_is_refused_by_name(api, call):
         getattr(api.Sandbox.from_id("sx-" + "0" * 22), call)()
 
 
-@refuses("Dict", "Queue")
-@pytest.mark.parametrize("kind", ["Dict", "Queue"])
-def test_dicts_and_queues_are_refused_by_name(api, kind):
-    with pytest.raises(Error, match=kind):
-        getattr(api, kind).from_name("any", create_if_missing=True).hydrate()
-
-
 @sdk(before="1.6")
 @refuses("Sandbox.open")
 @pytest.mark.filterwarnings("ignore:.*deprecated")

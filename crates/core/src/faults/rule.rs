@@ -27,6 +27,8 @@ pub enum Operation {
     ImageBuild,
     Snapshot,
     Volume,
+    Dict,
+    Queue,
 }
 
 /// Limits that a rule puts on a sandbox.

@@ -9,6 +9,7 @@ use serde::Deserialize;
 use super::{Call, RpcError, RpcResult, wire};
 
 const FILES: &[&str] = &[
+    include_str!("../../fields/collections.toml"),
     include_str!("../../fields/function.toml"),
     include_str!("../../fields/image.toml"),
     include_str!("../../fields/parts.toml"),

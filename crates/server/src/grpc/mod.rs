@@ -21,6 +21,7 @@ use tonic::body::Body;
 use tonic::{Code, Status, Streaming};
 use tracing::{Instrument, Span};
 
+pub(crate) use method::Method;
 pub(crate) use self::access::Access;
 pub(crate) use self::call::{Call, Caller};
 pub(crate) use self::error::{RpcError, RpcResult};

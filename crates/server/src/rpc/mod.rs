@@ -3,6 +3,7 @@
 mod apps;
 mod create;
 mod decode;
+mod dicts;
 mod encode;
 mod exec;
 mod files;
@@ -13,6 +14,7 @@ mod logs;
 mod lookup;
 mod mounts;
 mod network;
+mod queues;
 mod refused;
 mod secrets;
 mod sidecars;
@@ -28,6 +30,7 @@ pub(crate) fn all() -> Rpcs {
     let mut rpcs = Rpcs::default();
     apps::register(&mut rpcs);
     create::register(&mut rpcs);
+    dicts::register(&mut rpcs);
     exec::register(&mut rpcs);
     files::register(&mut rpcs);
     functions::register(&mut rpcs);
@@ -37,6 +40,7 @@ pub(crate) fn all() -> Rpcs {
     lookup::register(&mut rpcs);
     mounts::register(&mut rpcs);
     network::register(&mut rpcs);
+    queues::register(&mut rpcs);
     refused::register(&mut rpcs);
     secrets::register(&mut rpcs);
     sidecars::register(&mut rpcs);

@@ -15,8 +15,6 @@ pub(super) fn register(rpcs: &mut Rpcs) {
         &["SandboxSnapshot", "SandboxRestore", "TaskSnapshotMemory"],
         "memory snapshots. Use snapshot_filesystem()",
     );
-    rpcs.refuse(&["Dict"], "modal.Dict. Keep the data in a Volume");
-    rpcs.refuse(&["Queue"], "modal.Queue. Keep the data in a Volume");
     rpcs.refuse(&["Proxy"], "proxies. Leave proxy= out");
     rpcs.refuse(&["SharedVolume"], "network file systems. Use a Volume");
     rpcs.refuse(

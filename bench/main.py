@@ -13,8 +13,8 @@ import functions
 import images
 import network
 import scale
-import storage
 import speed
+import storage
 import table
 from frame import Bench, Row
 from support import enclosure

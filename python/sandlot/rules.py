@@ -23,7 +23,16 @@ Reason = Literal[
     "scheduling_timeout",
 ]
 Call = Literal[
-    "create", "exec", "wait", "terminate", "filesystem", "image_build", "snapshot", "volume", "dict", "queue",
+    "create",
+    "exec",
+    "wait",
+    "terminate",
+    "filesystem",
+    "image_build",
+    "snapshot",
+    "volume",
+    "dict",
+    "queue",
 ]
 # Text such as "90s", a number of seconds, or a timedelta.
 Duration = str | float | timedelta

@@ -57,7 +57,7 @@ def test_lost_and_found_and_dotfiles_count_as_empty_and_a_shared_folder_stays_sh
 
 
 def test_what_a_user_put_in_a_real_home_stays(host):
-    files = {"daemons/reporter/main.py": "code", "volumes/vo-mine/f": "data", "serve/my.json": "{"}
+    files = {"daemons/reporter/main.py": "code", "volumes/vo-mine/f": "data", "serve/notes": ""}
     write_files(host.home, files)
     daemon = host.serve()
     with modal.Volume.ephemeral() as volume:

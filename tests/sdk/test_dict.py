@@ -97,7 +97,10 @@ def test_an_id_leads_to_the_same_dict(entries):
 
 
 @pytest.mark.slow
-@covers(*(f"modal dict {it}" for it in ("create", "list", "get", "items", "clear", "delete")), evidence="sdk")
+@covers(
+    *(f"modal dict {it}" for it in ("create", "list", "get", "items", "clear", "delete")),
+    evidence="sdk",
+)
 def test_the_modal_command(daemon):
     environment = unique()
 

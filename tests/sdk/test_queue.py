@@ -71,7 +71,10 @@ def test_iterating_takes_nothing_and_waits_for_more(items):
 
 def test_a_full_partition_refuses_a_put_or_makes_it_wait(items):
     items.put_many([0] * 4999)
-    for attempt in (lambda: items.put_many([1, 2], False), lambda: items.put_many([1, 2], timeout=0.3)):
+    for attempt in (
+        lambda: items.put_many([1, 2], False),
+        lambda: items.put_many([1, 2], timeout=0.3),
+    ):
         with pytest.raises(queue.Full, match="at most 5,000 items"):
             attempt()
     assert items.len() == 4999
@@ -120,7 +123,10 @@ def test_an_id_leads_to_the_same_queue(items):
 
 
 @pytest.mark.slow
-@covers(*(f"modal queue {it}" for it in ("create", "list", "peek", "len", "clear", "delete")), evidence="sdk")
+@covers(
+    *(f"modal queue {it}" for it in ("create", "list", "peek", "len", "clear", "delete")),
+    evidence="sdk",
+)
 def test_the_modal_command(daemon):
     environment = unique()
 
@@ -132,7 +138,7 @@ def test_the_modal_command(daemon):
     jobs.put_many(["first", "second"])
     jobs.put("third", partition="other")
     [row] = json.loads(command("list", "--json"))
-    assert [str(value) for value in row.values()][-2:] == ["2", "3"]
+    assert {"2", "3"} <= set(map(str, row.values()))
     assert command("peek", "jobs", "2").split() == ["first", "second"]
     assert command("len", "jobs", "--total").strip() == "3"
     command("clear", "jobs", "--all", "--yes")

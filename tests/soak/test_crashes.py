@@ -79,7 +79,9 @@ def check(daemon, fact: dict) -> None:
             assert output(daemon, script, image=image) == f"{text}\n100000\n"
         case {"kind": "build", "steps": steps, "text": text}:
             image = modal.Image.from_registry(BUSYBOX).run_commands(*steps)
-            check(daemon, {"kind": "image", "id": image.build(daemon.app()).object_id, "text": text})
+            check(
+                daemon, {"kind": "image", "id": image.build(daemon.app()).object_id, "text": text}
+            )
         case {"kind": "published", "name": name}:
             image_id = modal.Image.from_name(name).build(daemon.app()).object_id
             check(daemon, {"kind": "image", "id": image_id, "text": name})

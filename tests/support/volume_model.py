@@ -138,8 +138,6 @@ class Mount:
 
     def _can_rename(self, path: str, to: str) -> bool:
         node, old = self.tree[path], self.tree.get(to)
-        if node.kind == "folder":
-            return False
         if node is old or not self._has_parent(to) or path in parents(to):
             return False
         is_folder = node.kind == "folder"

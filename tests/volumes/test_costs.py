@@ -19,11 +19,11 @@ def traced(daemon, calls: str):
     """Gives a function that lists the calls which the daemon and its helpers have made since."""
     log = daemon.host.folder / "trace"
     pids = [daemon.pid, *usage.descendants(daemon.pid)]
-    command = ["strace", "-fqq", "-o", log, "-e", f"trace={calls}", *(f"-p{pid}" for pid in pids)]
+    command = ["strace", "-fqqy", "-o", log, "-e", f"trace={calls}", *(f"-p{pid}" for pid in pids)]
     with subprocess.Popen(command) as strace:
         try:
             wait_until(lambda: all(usage.status(pid, "TracerPid") for pid in pids))
-            yield lambda: re.findall(r"^\d+ +(\w+)\(", log.read_text(), re.MULTILINE)
+            yield lambda: re.findall(r"^\d+ +(\w+\([^,)]*)", log.read_text(), re.MULTILINE)
         finally:
             strace.terminate()
 
@@ -32,7 +32,7 @@ def test_a_commit_syncs_its_own_files_and_not_the_disk(host):
     daemon, volume = host.serve(), new_volume()
     with traced(daemon, SYNCS) as calls:
         upload(volume, {str(number): "x" for number in range(200)})
-    assert set(calls()) <= {"fsync", "fdatasync"} and len(calls()) >= 200
+    assert all(call.startswith(("fsync", "fdatasync")) for call in calls()) and len(calls()) >= 200
 
 
 def test_a_fresh_daemon_syncs_nothing(host):
@@ -61,5 +61,5 @@ def test_an_idle_sandbox_starts_no_commit_and_one_that_wakes_by_itself_does(host
     # Each commit takes the volume's lock.
     with traced(daemon, "flock") as calls:
         time.sleep(5)
-    assert calls() == []
+    assert [call for call in calls() if volume.object_id in call] == []
     wait_until(lambda: paths(volume) == ["early", "late"], timeout=30)

@@ -14,7 +14,14 @@ import pytest
 from modal.exception import ConflictError, Error, NotFoundError
 
 from support import Identity, available_identities, sh, wait_until
-from support.volumes import new_volume, paths, texts, upload, without_background_commits, write_gibibyte
+from support.volumes import (
+    new_volume,
+    paths,
+    texts,
+    upload,
+    without_background_commits,
+    write_gibibyte,
+)
 from support.wire import control
 
 MIB = 1 << 20

@@ -26,7 +26,9 @@ def test_a_volumes_path_is_a_link(strict):
     volume, inner = new_volume(), new_volume()
     upload(volume, {"file": ""})
     sb = strict.create(volumes={"/mnt/data": volume, "/mnt/data/in": inner}, workdir="/")
-    script = "test -L /mnt/data && realpath /mnt/data; find /mnt/data -type f; find /mnt/data/ -type f"
+    script = (
+        "test -L /mnt/data && realpath /mnt/data; find /mnt/data -type f; find /mnt/data/ -type f"
+    )
     assert sh(sb, script).out == f"/__modal/volumes/{volume.object_id}\n/mnt/data/file\n"
     sh(sb, "touch /mnt/data/new /mnt/data/in/deep")
     sb.reload_volumes()

@@ -93,6 +93,9 @@ pub struct DaemonOptions {
     /// Load fault rules from this TOML file
     #[arg(long, env = "SANDLOT_FAULTS", value_name = "FILE")]
     faults: Option<PathBuf>,
+    /// Make the HTTP gateway ask for this payment, in dollars, for each call; no money moves
+    #[arg(long, env = "SANDLOT_GATEWAY_PRICE", value_name = "AMOUNT", value_parser = price)]
+    gateway_price: Option<u64>,
 
     /// Let sandboxes reach this port of the host's loopback as host.sandlot.internal (repeatable)
     #[arg(
@@ -169,6 +172,7 @@ impl DaemonOptions {
             fresh: self.fresh,
             strict: self.strict,
             faults: self.faults.clone(),
+            gateway_price: self.gateway_price,
             allow_host: self.allow_host.iter().map(|port| port.get()).collect(),
             allow_net: self.allow_net.clone(),
             share_mirrors: self.share_mirrors,
@@ -199,6 +203,17 @@ pub fn without_empty_variables(command: clap::Command) -> clap::Command {
 pub fn duration(text: &str) -> Result<Duration, &'static str> {
     humantime::parse_duration(&text.to_ascii_lowercase())
         .map_err(|_| "write a duration with its unit, such as 90s or 1h")
+}
+
+/// In millionths of a dollar.
+fn price(text: &str) -> Result<u64, &'static str> {
+    let number = text.trim().trim_start_matches('$');
+    let (dollars, fraction) = number.split_once('.').unwrap_or((number, ""));
+    let fraction = fraction.trim_end_matches('0');
+    match format!("{dollars}{fraction:0<6}").parse() {
+        Ok(price @ 1..=1_000_000_000_000) if fraction.len() <= 6 => Ok(price),
+        _ => Err("write a price in dollars from 0.000001 to 1000000, such as 0.01"),
+    }
 }
 
 fn port(text: &str) -> Result<NonZeroU16, &'static str> {

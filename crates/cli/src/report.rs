@@ -6,8 +6,8 @@ use std::path::{Path, PathBuf};
 
 use anyhow::Context;
 use clap::builder::BoolishValueParser;
-use sandlot_core::Core;
 use sandlot_core::report::{Finding, FindingKind, SandboxReport, findings, words};
+use sandlot_server::{Daemon, Spend};
 use serde::Serialize;
 
 const FORMAT_VERSION: u32 = 1;
@@ -29,6 +29,8 @@ struct Report<'a> {
     exit_code: u8,
     sandboxes: Vec<SandboxReport<'a>>,
     findings: &'a [Finding<'a>],
+    #[serde(skip_serializing_if = "Option::is_none")]
+    gateway: Option<Spend>,
 }
 
 impl Options {
@@ -41,7 +43,8 @@ impl Options {
     }
 
     /// Ends the sandboxes and reports on them. It gives the code to exit with.
-    pub async fn conclude(&self, core: &Core, exit_code: u8) -> anyhow::Result<u8> {
+    pub async fn conclude(&self, daemon: &Daemon, exit_code: u8) -> anyhow::Result<u8> {
+        let core = daemon.core();
         core.end_sandboxes().await;
         let mut records = core.sandboxes().own_records().await?;
         records.reverse();
@@ -53,6 +56,7 @@ impl Options {
                 exit_code,
                 sandboxes: records.iter().map(SandboxReport::from).collect(),
                 findings: &findings,
+                gateway: daemon.gateway_spend(),
             };
             write(path, |out| {
                 serde_json::to_writer_pretty(&mut *out, &report)?;

@@ -49,7 +49,7 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
             logging::report(&error);
             OWN_FAILURE
         });
-    let code = args.report.conclude(daemon.core(), code).await;
+    let code = args.report.conclude(&daemon, code).await;
     daemon.shutdown().await;
     code.map(ExitCode::from)
 }

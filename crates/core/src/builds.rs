@@ -80,7 +80,7 @@ impl StepVolumes for BuildVolumes {
             let layout = Layout::new(&self.mounts).map_err(in_step)?;
             Ok(Box::new(self.volumes.mount(&layout).await.map_err(in_step)?) as _)
         }
-            .boxed()
+        .boxed()
     }
 }
 

@@ -30,5 +30,7 @@ pub struct Config {
     pub cgroup_parent: Option<PathBuf>,
     pub max_sandboxes: Option<usize>,
     pub ignore_gpu: bool,
+    /// What the gateway asks for each call, in millionths of a dollar.
+    pub gateway_price: Option<u64>,
     pub runtime: sandlot_runtime::RuntimeOptions,
 }

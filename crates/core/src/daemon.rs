@@ -89,7 +89,8 @@ impl Core {
         });
         let closed = core.context.records.close_orphans().await;
         warn_if_failed("ending the records of a dead daemon", closed);
-        core.background.spawn(core.clone().prune_periodically(has_one_died));
+        core.background
+            .spawn(core.clone().prune_periodically(has_one_died));
         core.background.spawn(core.clone().send_heartbeats());
         Ok(core)
     }

@@ -9,6 +9,7 @@ use sandlot_core::{Config, Core, Error, Result};
 use tokio::net::{TcpListener, TcpSocket};
 use tokio_util::sync::CancellationToken;
 
+use crate::gateway::{Payments, Spend};
 use crate::grpc::Caller;
 use crate::tokens::{Scope, Tokens};
 use crate::{Server, rpc, transport};
@@ -70,6 +71,7 @@ impl Daemon {
             .chain(client_env)
             .collect();
         let server = Arc::new(Server {
+            payments: core.config().gateway_price.map(Payments::new),
             core,
             tokens,
             rpcs: rpc::all(),
@@ -97,6 +99,11 @@ impl Daemon {
 
     pub fn core(&self) -> &Arc<Core> {
         &self.server.core
+    }
+
+    /// What has been paid to the gateway, if it has a price.
+    pub fn gateway_spend(&self) -> Option<Spend> {
+        self.server.payments.as_ref().map(Payments::spend)
     }
 
     pub async fn shutdown(self) {

@@ -21,6 +21,7 @@ use sandlot_core::Core;
 use tokio_util::sync::CancellationToken;
 
 pub use daemon::Daemon;
+pub use gateway::Spend;
 pub use rpc::functions::needs_of_deployed_apps;
 
 const MAX_LOGGED_WARNINGS: usize = 1000;
@@ -30,6 +31,8 @@ struct Server {
     core: Arc<Core>,
     tokens: tokens::Tokens,
     rpcs: grpc::Rpcs,
+    /// With `--gateway-price`.
+    payments: Option<gateway::Payments>,
     /// Cancelled last, when the daemon stops.
     closed: CancellationToken,
 }

@@ -130,7 +130,11 @@ impl Statements<'_> {
     ) -> Result<Vec<T>> {
         let query = || {
             let mut rows = Vec::new();
-            for row in self.connection.prepare_cached(sql)?.query_map(values, read)? {
+            for row in self
+                .connection
+                .prepare_cached(sql)?
+                .query_map(values, read)?
+            {
                 rows.push(row?);
                 if rows.last().is_some_and(&mut is_last) {
                     break;

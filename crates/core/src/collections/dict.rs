@@ -27,7 +27,9 @@ impl Dict<'_> {
         self.open(move |dict| {
             renew(&dict, &key)?;
             let sql = "SELECT value FROM entries WHERE dict = ?1 AND key = ?2";
-            (dict.db).first(sql, params![dict.collection.number, &*key], |row| row.get(0))
+            (dict.db).first(sql, params![dict.collection.number, &*key], |row| {
+                row.get(0)
+            })
         })
         .await
     }
@@ -71,7 +73,9 @@ impl Dict<'_> {
     pub async fn pop(&self, key: Bytes) -> Result<Option<Vec<u8>>> {
         self.open(move |dict| {
             let sql = "DELETE FROM entries WHERE dict = ?1 AND key = ?2 RETURNING value";
-            (dict.db).first(sql, params![dict.collection.number, &*key], |row| row.get(0))
+            (dict.db).first(sql, params![dict.collection.number, &*key], |row| {
+                row.get(0)
+            })
         })
         .await
     }

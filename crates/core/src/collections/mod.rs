@@ -167,7 +167,9 @@ impl Collections {
             );
             let listed = db.rows(&sql, params![kind.name(), environment, before, limit], read)?;
             let listed = listed.into_iter();
-            listed.map(|it| without_expired(db, kind, it, now)).collect()
+            listed
+                .map(|it| without_expired(db, kind, it, now))
+                .collect()
         };
         self.database.transaction(list).await
     }

@@ -50,7 +50,10 @@ impl Queue<'_> {
         let lifetime = ttl.unwrap_or(DEFAULT_LIFETIME).as_secs_f64();
         self.open(key.clone(), move |queue, key, partition| {
             let bytes = values.iter().map(Bytes::len).sum::<usize>() as i64;
-            let (items, bytes) = (partition.items + values.len() as i64, partition.bytes + bytes);
+            let (items, bytes) = (
+                partition.items + values.len() as i64,
+                partition.bytes + bytes,
+            );
             if items == 0 {
                 return Ok(());
             }
@@ -59,7 +62,13 @@ impl Queue<'_> {
             let number: Option<i64> = queue.db.first(
                 "INSERT INTO partitions VALUES (NULL, ?1, ?2, ?3, ?4, ?5) ON CONFLICT (queue, key) \
                  DO UPDATE SET expires_at = ?3, items = ?4, bytes = ?5 RETURNING number",
-                params![queue.collection.number, key, queue.now + lifetime, items, bytes],
+                params![
+                    queue.collection.number,
+                    key,
+                    queue.now + lifetime,
+                    items,
+                    bytes
+                ],
                 |row| row.get(0),
             )?;
             for value in values {
@@ -134,13 +143,16 @@ impl Queue<'_> {
         }
         let opened = move |queue: Opened| {
             let sql = "SELECT number, items, bytes FROM partitions WHERE queue = ?1 AND key = ?2";
-            let partition = queue.db.first(sql, params![queue.collection.number, &*key], |row| {
-                Ok(Partition {
-                    number: row.get(0)?,
-                    items: row.get(1)?,
-                    bytes: row.get(2)?,
-                })
-            })?;
+            let partition =
+                queue
+                    .db
+                    .first(sql, params![queue.collection.number, &*key], |row| {
+                        Ok(Partition {
+                            number: row.get(0)?,
+                            items: row.get(1)?,
+                            bytes: row.get(2)?,
+                        })
+                    })?;
             work(&queue, &key, partition.unwrap_or_default())
         };
         self.owner.open(Kind::Queue, self.id, opened).await
@@ -176,7 +188,8 @@ fn take_oldest(queue: &Opened, partition: &Partition, count: usize) -> Result<Ve
             let sql = "DELETE FROM items WHERE partition = ?1 AND number <= ?2";
             db.execute(sql, params![number, last.number])?;
             let bytes: usize = items.iter().map(|item| item.value.len()).sum();
-            let sql = "UPDATE partitions SET items = items - ?2, bytes = bytes - ?3 WHERE number = ?1";
+            let sql =
+                "UPDATE partitions SET items = items - ?2, bytes = bytes - ?3 WHERE number = ?1";
             db.execute(sql, params![number, items.len() as i64, bytes as i64])?;
         }
     }

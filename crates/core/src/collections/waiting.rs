@@ -87,7 +87,11 @@ impl WaitLists {
 
 impl WaitList {
     /// Repeats `attempt` at each change, until it finds something or the deadline has passed.
-    pub async fn until_some<T, F>(&self, deadline: Instant, attempt: impl Fn() -> F) -> Result<Vec<T>>
+    pub async fn until_some<T, F>(
+        &self,
+        deadline: Instant,
+        attempt: impl Fn() -> F,
+    ) -> Result<Vec<T>>
     where
         F: Future<Output = Result<Vec<T>>>,
     {

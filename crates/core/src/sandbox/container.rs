@@ -102,7 +102,10 @@ impl ContainerConfig {
             self.differences.push(Difference::VolumeIsLink);
         }
         let layers = [&self.image.layers[..], &self.local_files.paths].concat();
-        match layout.over_files(context.runtime.tree_jobs(), &layers).await? {
+        match layout
+            .over_files(context.runtime.tree_jobs(), &layers)
+            .await?
+        {
             Some(path) if context.config.strict => {
                 let why = Difference::VolumeOverFiles.on_modal();
                 self.refusal = Some(format!("cannot mount a volume at {path:.200}. {why}"));

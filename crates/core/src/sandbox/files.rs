@@ -31,7 +31,8 @@ impl<'a> Files<'a> {
         &self,
         work: impl FnOnce(Arc<Container>) -> F,
     ) -> Result<T> {
-        self.with_container_of(self.sandbox.live().await?, work).await
+        self.with_container_of(self.sandbox.live().await?, work)
+            .await
     }
 
     async fn with_container_of<T, F: Future<Output = Result<T>>>(

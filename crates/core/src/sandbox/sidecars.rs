@@ -232,7 +232,9 @@ async fn supervise(
         }
     };
     let committing = async {
-        container.commit_in_background(sandbox.has_run.subscribe()).await;
+        container
+            .commit_in_background(sandbox.has_run.subscribe())
+            .await;
         std::future::pending().await
     };
     let outcome = tokio::select! {

@@ -112,7 +112,11 @@ impl Layout {
         let is_break = |c: char| c.is_whitespace() || "\"'`;&|()".contains(c);
         let words = argv.iter().flat_map(|argument| argument.split(is_break));
         let words: Vec<_> = words.filter(|word| !word.is_empty()).collect();
-        let is_volume = |word: &&str| self.paths.iter().any(|it| it.trim_end_matches('/') == *word);
+        let is_volume = |word: &&str| {
+            self.paths
+                .iter()
+                .any(|it| it.trim_end_matches('/') == *word)
+        };
         (1..words.len()).any(|at| {
             is_volume(&words[at])
                 && matches!(

@@ -26,9 +26,9 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use tokio_util::task::TaskTracker;
 
-pub(crate) use mounted::Mounted;
 pub(crate) use layout::Layout;
 pub use layout::VolumeMount;
+pub(crate) use mounted::Mounted;
 pub use reads::{Block, Download};
 pub use sandlot_tree::volume::{EntryKind, Listed};
 pub use uploads::{Content, NewFile};

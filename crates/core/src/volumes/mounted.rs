@@ -12,8 +12,8 @@ use tokio::sync::Mutex;
 use tokio::sync::watch::Receiver;
 use tokio::time::{sleep, timeout};
 
-use super::{Layout, VolumeMount, Volumes};
 use super::folder::Generation;
+use super::{Layout, VolumeMount, Volumes};
 use crate::{Error, Result};
 
 const BACKGROUND_PAUSE: Duration = Duration::from_secs(2);
@@ -133,8 +133,10 @@ impl Mounted {
     /// Commits, and then shows what others have committed: of one volume, or of all.
     pub async fn reload(&self, container: &Container, id: Option<&str>) -> Result<()> {
         let (container, id) = (container.clone(), id.map(str::to_owned));
-        self.exclusively(|mut mounts| async move { reload(&mut mounts, &container, id.as_deref()).await })
-            .await
+        self.exclusively(|mut mounts| async move {
+            reload(&mut mounts, &container, id.as_deref()).await
+        })
+        .await
     }
 
     /// Runs until it is dropped. `has_run` changes when the container may have used the CPU, and
@@ -213,7 +215,11 @@ fn chosen(mounts: &[MountedVolume], id: Option<&str>) -> Result<Vec<usize>> {
     }
 }
 
-async fn reload(mounts: &mut [MountedVolume], container: &Container, id: Option<&str>) -> Result<()> {
+async fn reload(
+    mounts: &mut [MountedVolume],
+    container: &Container,
+    id: Option<&str>,
+) -> Result<()> {
     let chosen = chosen(mounts, id)?;
     // While all is still mounted, so that a failure changes nothing and the gap below is short.
     for &index in &chosen {

@@ -36,7 +36,13 @@ impl Volumes {
         let folder = self.folder(id);
         if folder.exists().await? {
             let unused = match is_deleted {
-                true => folder.lock().await?.sweep_deleted(self.0.durability).await?,
+                true => {
+                    folder
+                        .lock()
+                        .await?
+                        .sweep_deleted(self.0.durability)
+                        .await?
+                }
                 false => folder.lock().await?.sweep().await?,
             };
             // No name of a layer is used twice, so these can go outside the lock.

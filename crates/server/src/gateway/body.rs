@@ -23,27 +23,31 @@ impl<S: Sync> FromRequest<S> for Body {
     type Rejection = HttpError;
 
     async fn from_request(request: Request, _: &S) -> HttpResult<Self> {
-        let mut chunks = request.into_body().into_data_stream();
-        let (mut bytes, mut length) = (Vec::new(), 0);
-        while length <= DISCARDED_BYTES
-            && let Some(chunk) = chunks.next().await
-        {
-            let chunk = chunk
-                .map_err(|error| HttpError::invalid(format!("The body was cut off: {error}.")))?;
-            length += chunk.len();
-            if length <= MAX_BYTES {
-                bytes.extend_from_slice(&chunk);
-            }
-        }
-        if length > MAX_BYTES {
-            return Err(HttpError::new(
-                StatusCode::PAYLOAD_TOO_LARGE,
-                "too_large",
-                "The body is over the limit of 8 MiB. Send long input in parts, and append each to a file.",
-            ));
-        }
-        Self::parse(&bytes)
+        Self::parse(&read(request.into_body()).await?)
     }
+}
+
+pub(super) async fn read(body: axum::body::Body) -> HttpResult<Vec<u8>> {
+    let mut chunks = body.into_data_stream();
+    let (mut bytes, mut length) = (Vec::new(), 0);
+    while length <= DISCARDED_BYTES
+        && let Some(chunk) = chunks.next().await
+    {
+        let chunk =
+            chunk.map_err(|error| HttpError::invalid(format!("The body was cut off: {error}.")))?;
+        length += chunk.len();
+        if length <= MAX_BYTES {
+            bytes.extend_from_slice(&chunk);
+        }
+    }
+    if length > MAX_BYTES {
+        return Err(HttpError::new(
+            StatusCode::PAYLOAD_TOO_LARGE,
+            "too_large",
+            "The body is over the limit of 8 MiB. Send long input in parts, and append each to a file.",
+        ));
+    }
+    Ok(bytes)
 }
 
 impl Body {

@@ -3,6 +3,7 @@
 mod body;
 mod exec;
 mod lifecycle;
+mod payment;
 
 use std::sync::Arc;
 
@@ -10,10 +11,12 @@ use axum::Router;
 use axum::extract::{OriginalUri, Request, State};
 use axum::middleware::{Next, from_fn_with_state};
 use axum::response::Response;
-use axum::routing::{get, post};
+use axum::routing::{MethodRouter, get, post};
 use http::StatusCode;
 use http::header::CONTENT_TYPE;
 
+pub(crate) use self::payment::Payments;
+pub use self::payment::Spend;
 use crate::Server;
 use crate::http_error::{HttpError, HttpResult};
 use crate::tokens::{Scope, same};
@@ -23,11 +26,14 @@ const OPENAPI: &str = include_str!("openapi.json");
 /// The same routes twice: at the root for a bearer, and beneath a path that holds their own token.
 pub(crate) fn routes(server: &Arc<Server>) -> Router<Arc<Server>> {
     let document = || async { ([(CONTENT_TYPE, "application/json")], OPENAPI) };
+    let paid = |route: MethodRouter<_>| {
+        route.route_layer(from_fn_with_state(server.clone(), payment::charge))
+    };
     let routes = Router::new()
-        .route("/sandbox/create", post(lifecycle::create))
-        .route("/sandbox/exec", post(exec::exec))
-        .route("/sandbox/status", post(lifecycle::status))
-        .route("/sandbox/terminate", post(lifecycle::terminate))
+        .route("/sandbox/create", paid(post(lifecycle::create)))
+        .route("/sandbox/exec", paid(post(exec::exec)))
+        .route("/sandbox/status", paid(post(lifecycle::status)))
+        .route("/sandbox/terminate", paid(post(lifecycle::terminate)))
         .route("/openapi.json", get(document))
         .method_not_allowed_fallback(wrong_method);
     let beneath_token = routes

@@ -21,11 +21,10 @@ use tonic::body::Body;
 use tonic::{Code, Status, Streaming};
 use tracing::{Instrument, Span};
 
-pub(crate) use method::Method;
 pub(crate) use self::access::Access;
 pub(crate) use self::call::{Call, Caller};
 pub(crate) use self::error::{RpcError, RpcResult};
-pub(crate) use self::method::Service;
+pub(crate) use self::method::{Method, Service};
 pub(crate) use self::table::{RequestStream, Rpcs};
 use crate::Server;
 

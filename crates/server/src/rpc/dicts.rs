@@ -115,7 +115,9 @@ async fn len(call: Call, request: DictLenRequest) -> RpcResult<DictLenResponse> 
 async fn update(call: Call, request: DictUpdateRequest) -> RpcResult<DictUpdateResponse> {
     let dict = call.core().collections().dict(&request.dict_id);
     let entries = request.updates.into_iter().map(|it| (it.key, it.value));
-    let created = dict.update(entries.collect(), request.if_not_exists).await?;
+    let created = dict
+        .update(entries.collect(), request.if_not_exists)
+        .await?;
     Ok(DictUpdateResponse { created })
 }
 

@@ -110,7 +110,9 @@ async fn put(call: Call, request: QueuePutRequest) -> RpcResult<()> {
         seconds => Some(Duration::from_secs(seconds as u64)),
     };
     let queue = call.core().collections().queue(&request.queue_id);
-    Ok(queue.put(request.partition_key, request.values, ttl).await?)
+    Ok(queue
+        .put(request.partition_key, request.values, ttl)
+        .await?)
 }
 
 async fn get(call: Call, request: QueueGetRequest) -> RpcResult<QueueGetResponse> {
@@ -135,7 +137,11 @@ async fn next_items(
         id => id.parse().map_err(unknown)?,
     };
     let queue = call.core().collections().queue(&request.queue_id);
-    let items = queue.peek(request.partition_key, after, patience(request.item_poll_timeout));
+    let items = queue.peek(
+        request.partition_key,
+        after,
+        patience(request.item_poll_timeout),
+    );
     let encode = |item: Item| QueueItem {
         value: item.value.into(),
         entry_id: item.number.to_string(),

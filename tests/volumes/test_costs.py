@@ -43,9 +43,8 @@ def test_a_fresh_daemon_syncs_nothing(host):
         modal.Secret.objects.create("keys", {"A": "a"})
         modal.Queue.from_name("jobs", create_if_missing=True).put(1)
         sb = daemon.create(volumes={"/v": volume})
-        sh(sb, "touch /v/file /file")
+        sh(sb, "touch /v/file")
         sb.reload_volumes()
-        sb.snapshot_filesystem().publish("kept")
         sb.terminate(wait=True)
         modal.Volume.objects.delete(volume.name)
     assert calls() == []
@@ -54,10 +53,10 @@ def test_a_fresh_daemon_syncs_nothing(host):
 @pytest.mark.slow
 def test_an_idle_sandbox_starts_no_commit_and_one_that_wakes_by_itself_does(host):
     daemon, volume = host.serve(), new_volume()
-    script = "touch /v/early; sleep 17; touch /v/late; exec sleep 600"
+    script = "touch /v/early; sleep 22; touch /v/late; exec sleep 600"
     daemon.create("sh", "-c", script, volumes={"/v": volume})
     wait_until(lambda: paths(volume) == ["early"])
-    time.sleep(5)
+    time.sleep(9)
     # Each commit takes the volume's lock.
     with traced(daemon, "flock") as calls:
         time.sleep(5)

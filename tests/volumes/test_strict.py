@@ -51,6 +51,14 @@ def test_a_container_does_not_start_with_a_volume_over_files(strict):
         assert f"cannot mount a volume at {path}" in record["cause"]
 
 
+def test_only_a_v2_volume_has_hard_links(strict):
+    sb = strict.create(volumes={"/v1": new_volume(1), "/v2": new_volume(2)})
+    for _ in range(2):
+        script = "for d in /v1 /v2 /tmp; do rm -f $d/b; touch $d/a; ln $d/a $d/b && echo $d; done"
+        assert sh(sb, script).out.split() == ["/v2", "/tmp"]
+        sb.reload_volumes()
+
+
 def test_by_default_each_works_and_is_a_finding(host):
     script = f"""
         import modal

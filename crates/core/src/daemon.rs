@@ -4,7 +4,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
-use sandlot_home::{DaemonDir, Durability};
+use sandlot_home::{DaemonDir, Durability, database};
 use sandlot_image::{Images, ImagesConfig};
 use sandlot_net::{Network, NetworkConfig};
 use sandlot_runtime::{Runtime, RuntimeConfig};
@@ -43,6 +43,7 @@ pub struct Core {
     functions: Arc<Functions>,
     workspace: Workspace,
     collections: Collections,
+    store: Store,
     background: TaskTracker,
 }
 
@@ -70,7 +71,7 @@ impl Core {
             volumes: context.volumes.clone(),
             logs: context.logs.clone(),
         };
-        let functions = Arc::new(Functions::new(store, &context, sandboxes.clone()));
+        let functions = Arc::new(Functions::new(store.clone(), &context, sandboxes.clone()));
         let workspace = Workspace {
             apps: context.apps.clone(),
             sandboxes: sandboxes.clone(),
@@ -79,6 +80,7 @@ impl Core {
         };
         let core = Arc::new(Self {
             collections: Collections::new(&context.config, &dir, context.clock.clone()),
+            store,
             dir,
             context,
             sandboxes,
@@ -210,6 +212,10 @@ impl Core {
         }
         self.images().shutdown().await;
         self.volumes().shutdown().await;
+        if !self.config().fresh {
+            let written = self.store.call(|db| Ok(database::checkpoint(db)?)).await;
+            warn_if_failed("closing state.db", written);
+        }
         // What sandboxes' users own is out of the daemon's own reach.
         let runtime = &self.context.runtime;
         for folder in ["images", "volumes"].map(|name| self.dir.path.join(name)) {

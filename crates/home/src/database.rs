@@ -70,6 +70,14 @@ pub fn synced<T, E: From<rusqlite::Error>>(
     outcome
 }
 
+/// Moves the journal into the database's own file, so that a copy of that file is whole, and an
+/// older copy can take its place. It does not wait for other daemons, which do the same at their ends.
+pub fn checkpoint(db: &Connection) -> rusqlite::Result<()> {
+    db.busy_timeout(Duration::ZERO)?;
+    let outcome = db.execute_batch("PRAGMA wal_checkpoint(TRUNCATE)");
+    outcome.and(db.busy_timeout(BUSY_TIMEOUT))
+}
+
 /// SQLite would let everyone read a new file. Its journals get the mode of this one.
 fn create_private(path: &Path) -> io::Result<()> {
     // An existing file is not opened: closing it would drop this process's SQLite locks on it.

@@ -72,7 +72,7 @@ impl ContainerConfig {
         let workdir = spec.workdir.or(config.workdir.clone());
         let mut volume_layout = Layout::new(&spec.volumes)?;
         if context.config.strict {
-            volume_layout.move_behind_links();
+            volume_layout.make_strict();
         }
         let mut resolved = Self {
             local_files: context.images.mount_layers(&image, &spec.mount_ids).await?,

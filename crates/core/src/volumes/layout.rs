@@ -39,6 +39,7 @@ pub(crate) struct Layout {
     paths: Vec<String>,
     /// Paths and targets.
     pub links: Vec<(String, String)>,
+    pub(super) is_strict: bool,
 }
 
 impl Layout {
@@ -56,11 +57,14 @@ impl Layout {
             paths: mounts.iter().map(|mount| mount.path.clone()).collect(),
             mounts,
             links: Vec::new(),
+            is_strict: false,
         })
     }
 
-    /// Moves the mounts to where Modal has them. One that lies in another moves with it.
-    pub fn move_behind_links(&mut self) {
+    /// Moves the mounts to where Modal has them, and one that lies in another moves with it. A v1
+    /// volume then has no hard links.
+    pub fn make_strict(&mut self) {
+        self.is_strict = true;
         for mount in &mut self.mounts {
             let moved = self.links.last().and_then(|(link, target)| {
                 Some(Path::new(target).join(Path::new(&mount.path).strip_prefix(link).ok()?))
@@ -106,7 +110,7 @@ impl Layout {
 
     /// Whether a command, or a script in its arguments, would notice that a volume's path is a link.
     pub fn would_show_link(&self, argv: &[String]) -> bool {
-        if self.paths.is_empty() || !self.links.is_empty() {
+        if self.paths.is_empty() || self.is_strict {
             return false;
         }
         let is_break = |c: char| c.is_whitespace() || "\"'`;&|()".contains(c);

@@ -13,7 +13,7 @@ use tokio::sync::watch::Receiver;
 use tokio::time::{sleep, timeout};
 
 use super::folder::Generation;
-use super::{Layout, VolumeMount, Volumes};
+use super::{Layout, Version, VolumeMount, Volumes};
 use crate::{Error, Result};
 
 const BACKGROUND_PAUSE: Duration = Duration::from_secs(2);
@@ -46,6 +46,7 @@ struct MountedVolume {
     state: Attachment,
     /// Holds the ledger of what has been committed from this view.
     scratch: Option<TempDir>,
+    refuses_hard_links: bool,
     warned_of_depth: bool,
 }
 
@@ -78,6 +79,8 @@ impl Volumes {
             mounts.push(MountedVolume {
                 volumes: self.clone(),
                 view: self.view(&spec).await?,
+                refuses_hard_links: layout.is_strict
+                    && self.get(&spec.volume_id).await?.body.version == Version::V1,
                 spec,
                 state: Attachment::Attached,
                 scratch: None,
@@ -249,7 +252,7 @@ impl MountedVolume {
             layers: self.view.layers.clone(),
             read_only: self.spec.read_only,
             guarded: true,
-            refuse_hard_links: false,
+            refuse_hard_links: self.refuses_hard_links,
         }
     }
 

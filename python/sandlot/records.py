@@ -29,6 +29,8 @@ class Record(TypedDict):
     termination_reason: Reason | None
     exit_code: int | None
     injected: bool
+    failed: bool
+    runtime: str
     peak_memory_bytes: int
     cpu_seconds: float
     execs: list[Exec]

@@ -18,6 +18,7 @@ const CONNECT_TIME: Duration = Duration::from_secs(5);
 /// Large enough for the record of a sandbox with a thousand long commands.
 const MAX_REPLY_BYTES: usize = 256 << 20;
 
+#[derive(Clone)]
 pub struct Control {
     url: String,
     token: AsciiMetadataValue,
@@ -37,7 +38,16 @@ impl Control {
         found.filter_map(|variables| Self::new(&variables).ok())
     }
 
-    fn new(variables: &Variables) -> anyhow::Result<Self> {
+    /// The daemon that the variables name, which may have gone since.
+    pub fn exported(home: &Path) -> Option<Self> {
+        Self::new(&exported(home)?).ok()
+    }
+
+    pub fn url(&self) -> &str {
+        &self.url
+    }
+
+    pub fn new(variables: &Variables) -> anyhow::Result<Self> {
         let get = |name| {
             let value = variables.get(name);
             value.with_context(|| format!("{name} is not set; run: eval \"$(sandlot env)\""))

@@ -7,13 +7,15 @@ use std::io::{self, BufReader, Write};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, ensure};
-use sandlot_home::{is_held, private_folder};
+use sandlot_home::{Durability, is_held, private_folder};
+use sandlot_server::Daemon;
 use serde::{Deserialize, Serialize};
 use tempfile::NamedTempFile;
 
 pub type Variables = BTreeMap<String, String>;
 
 const FORMAT_VERSION: u32 = 1;
+const ADDRESS: &str = "address.json";
 
 #[derive(Serialize, Deserialize)]
 struct Contents {
@@ -80,6 +82,42 @@ pub fn newest_serve(home: &Path) -> anyhow::Result<Variables> {
         path.display()
     );
     Ok(contents.variables)
+}
+
+/// What each daemon writes into its own folder, so that commands reach the owner of a sandbox.
+#[derive(Serialize, Deserialize)]
+pub struct Address {
+    version: u32,
+    /// Whether only this daemon has its records.
+    pub is_private: bool,
+    pub variables: Variables,
+}
+
+impl Address {
+    pub fn publish(daemon: &Daemon) -> anyhow::Result<()> {
+        let mut variables = daemon.env().clone();
+        variables.retain(|name, _| ["MODAL_SERVER_URL", "MODAL_TOKEN_SECRET"].contains(&&**name));
+        let address = Self {
+            version: FORMAT_VERSION,
+            is_private: daemon.core().config().has_private_records(),
+            variables,
+        };
+        let path = daemon.core().folder().join(ADDRESS);
+        let written = Durability::Volatile.write(&path, &serde_json::to_vec(&address)?);
+        written.with_context(|| format!("writing {}", path.display()))
+    }
+
+    /// `None` unless that daemon is running.
+    pub fn of(home: &Path, daemon_id: &str) -> Option<Self> {
+        let contents = fs::read(sandlot_home::daemon_folder(home, daemon_id).join(ADDRESS)).ok()?;
+        let address: Self = serde_json::from_slice(&contents).ok()?;
+        (address.version == FORMAT_VERSION && sandlot_home::is_alive(home, daemon_id)).then_some(address)
+    }
+
+    pub fn all(home: &Path) -> impl Iterator<Item = Self> {
+        let ids = sandlot_home::live_daemons(home).unwrap_or_default();
+        ids.into_iter().filter_map(|id| Self::of(home, &id))
+    }
 }
 
 fn serve_files(home: &Path) -> impl Iterator<Item = PathBuf> {

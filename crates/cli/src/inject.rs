@@ -8,9 +8,11 @@ use anyhow::Context;
 use sandlot_core::faults;
 use sandlot_core::model::Reason;
 use sandlot_core::report::words;
+use sandlot_core::records::RecordFilter;
 use sandlot_proto::control::*;
 
 use crate::control::Control;
+use crate::inspect::locate;
 use crate::options::{Home, duration};
 
 /// A command's own arguments, and the home in which to look for a daemon.
@@ -76,11 +78,18 @@ pub struct Kill {
 }
 
 pub async fn kill(args: Kill) -> anyhow::Result<()> {
-    let request = KillRequest {
-        sandbox: args.sandbox.trim().to_owned(),
-        reason: args.reason.to_string(),
+    let (home, sandbox) = (args.home.path()?, args.sandbox.trim().to_owned());
+    let filter = RecordFilter {
+        sandbox: Some(sandbox.clone()),
+        running_only: true,
+        ..RecordFilter::default()
     };
-    let daemon = Control::find(&args.home.path()?)?;
+    let daemon = match locate::newest(&home, filter).await?.and_then(|it| it.daemon) {
+        Some(owner) => owner,
+        None => Control::find(&home)?,
+    };
+    let reason = args.reason.to_string();
+    let request = KillRequest { sandbox, reason };
     daemon.call("Kill", request).await
 }
 

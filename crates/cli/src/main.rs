@@ -15,7 +15,7 @@ mod run;
 mod serve;
 mod signals;
 
-use std::io;
+use std::io::{self, Write};
 use std::process::ExitCode;
 
 use anyhow::Context;
@@ -36,9 +36,11 @@ enum Command {
     /// Import, pull, list, carry and remove images
     Image(image::Args),
     /// List sandboxes with their state, age, usage and cause of ending
-    Ps(inspect::Ps),
+    Ps(inspect::ps::Args),
     /// Show what a sandbox has done so far, and why it ended
-    Explain(inspect::Explain),
+    Explain(inspect::explain::Args),
+    /// Print what a sandbox's main process and commands printed
+    Logs(inspect::logs::Args),
     /// Load, list or clear a running daemon's fault rules
     Fault(inject::WithHome<inject::Fault>),
     /// End a sandbox for a reason of your choice
@@ -47,6 +49,8 @@ enum Command {
     Clock(inject::WithHome<inject::Clock>),
     /// Print the dashboard's URL
     Dashboard(options::Home),
+    /// Print a completion script for a shell
+    Completions { shell: clap_complete::Shell },
 }
 
 impl Command {
@@ -57,12 +61,19 @@ impl Command {
             Command::Env(args) => env::run(args)?,
             Command::Doctor(args) => return doctor::run(args).await,
             Command::Image(args) => image::run(args).await?,
-            Command::Ps(args) => inspect::ps(args).await?,
-            Command::Explain(args) => inspect::explain(args).await?,
+            Command::Ps(args) => inspect::ps::run(args).await?,
+            Command::Explain(args) => inspect::explain::run(args).await?,
+            Command::Logs(args) => inspect::logs::run(args).await?,
             Command::Fault(args) => inject::fault(args).await?,
             Command::Kill(args) => inject::kill(args).await?,
             Command::Clock(args) => inject::clock(args).await?,
             Command::Dashboard(home) => dashboard::run(home).await?,
+            Command::Completions { shell } => {
+                // The generator panics if it cannot write.
+                let mut script = Vec::new();
+                clap_complete::generate(shell, &mut Command::command(), "sandlot", &mut script);
+                io::stdout().write_all(&script)?;
+            }
         }
         Ok(ExitCode::SUCCESS)
     }

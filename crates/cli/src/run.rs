@@ -13,6 +13,7 @@ use nix::unistd::Pid;
 use sandlot_server::Daemon;
 use tokio::process::Command;
 
+use crate::discovery::Address;
 use crate::options::DaemonOptions;
 use crate::signals::Signals;
 use crate::{logging, report};
@@ -42,6 +43,9 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
 
     args.report.prepare()?;
     let daemon = Daemon::start(args.daemon.config()?, (Ipv4Addr::LOCALHOST, 0).into()).await?;
+    if let Err(error) = Address::publish(&daemon) {
+        tracing::warn!("commands in other terminals will not find this run: {error:#}");
+    }
     command.envs(daemon.env());
     let code = supervise(command, &mut signals)
         .await

@@ -34,3 +34,10 @@ pub struct Config {
     pub gateway_price: Option<u64>,
     pub runtime: sandlot_runtime::RuntimeOptions,
 }
+
+impl Config {
+    /// Whether records and kept output are in the daemon's own folder, and end with it.
+    pub fn has_private_records(&self) -> bool {
+        self.fresh
+    }
+}

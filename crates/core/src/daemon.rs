@@ -102,6 +102,11 @@ impl Core {
         &self.dir.id
     }
 
+    /// The daemon's own, which goes with it.
+    pub fn folder(&self) -> &std::path::Path {
+        &self.dir.path
+    }
+
     pub fn config(&self) -> &Config {
         &self.context.config
     }
@@ -304,7 +309,7 @@ async fn open_context(
             images,
             apps: Arc::new(Apps::new(store.clone(), &config.home, &dir.id)),
             secrets: Arc::new(Secrets::new(store.clone())),
-            records: Records::new(&config.home, reader, writer),
+            records: Records::new(&config.home, state_folder, reader, writer),
             logs: Logs::default(),
             clock: Clock::default(),
             faults: Arc::new(faults),

@@ -9,8 +9,9 @@
 //! functions
 //! builds
 //! sandbox
-//! apps, secrets, volumes, collections, records, faults, process
-//! report, store, logs
+//! apps, secrets, volumes, collections, records, faults
+//! output
+//! process, report, store, logs
 //! record
 //! model, ids, clock and the other plain values
 //! ```
@@ -30,6 +31,7 @@ pub mod ids;
 pub mod logs;
 mod mask;
 pub mod model;
+pub mod output;
 pub mod process;
 pub mod record;
 pub mod records;

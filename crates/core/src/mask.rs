@@ -1,6 +1,11 @@
 //! Keeps secrets' values out of what is recorded.
 
 use std::collections::BTreeSet;
+use std::ops::Range;
+
+use memchr::memmem;
+
+const BLOT: &str = "***";
 
 /// Shorter values of named secrets, such as `1`, would blot out unrelated text.
 const SHORTEST_SECRET: usize = 4;
@@ -41,7 +46,42 @@ impl Mask {
     /// The last `length` bytes or so. A value that the cut goes through is still hidden.
     pub fn end_of_output(&self, text: &str, length: usize) -> String {
         let start = text.len() - end_of(text, length).len();
-        hide(text, start, self.everywhere.iter().chain(&self.in_output))
+        hide(text, start, self.all())
+    }
+
+    fn all(&self) -> impl Iterator<Item = &String> {
+        self.everywhere.iter().chain(&self.in_output)
+    }
+
+    /// The length of the longest value.
+    pub fn longest(&self) -> usize {
+        self.all().map(String::len).max().unwrap_or(0)
+    }
+
+    /// How many of the last bytes could be the start of a value.
+    pub fn unfinished_secret(&self, bytes: &[u8]) -> usize {
+        let overlap = |value: &String| {
+            let mut lengths = (1..value.len().min(bytes.len() + 1)).rev();
+            lengths.find(|length| bytes.ends_with(&value.as_bytes()[..*length]))
+        };
+        self.all().filter_map(overlap).max().unwrap_or(0)
+    }
+
+    /// A part of a stream, masked with the help of the bytes around it. A value leaves its blot in
+    /// the part where it starts, so the parts add up to the masked whole.
+    pub fn part_of_output(&self, around: &[u8], part: Range<usize>) -> Vec<u8> {
+        let (mut shown, mut done) = (Vec::with_capacity(part.len()), part.start);
+        for span in occurrences(around, self.all()) {
+            if span.end > done && span.start < part.end {
+                if span.start >= part.start {
+                    shown.extend_from_slice(&around[done..span.start.max(done)]);
+                    shown.extend_from_slice(BLOT.as_bytes());
+                }
+                done = span.end;
+            }
+        }
+        shown.extend_from_slice(&around[done.min(part.end)..part.end]);
+        shown
     }
 }
 
@@ -59,18 +99,21 @@ fn end_of(text: &str, length: usize) -> &str {
     &text[text.ceil_char_boundary(text.len().saturating_sub(length))..]
 }
 
+/// Where the values occur, in order of their starts.
+fn occurrences<'a>(bytes: &[u8], values: impl Iterator<Item = &'a String>) -> Vec<Range<usize>> {
+    let find = |value: &'a String| memmem::find_iter(bytes, value).map(|at| at..at + value.len());
+    let mut found: Vec<_> = values.flat_map(find).collect();
+    found.sort_unstable_by_key(|span| (span.start, span.end));
+    found
+}
+
 fn hide<'a>(text: &str, start: usize, values: impl Iterator<Item = &'a String>) -> String {
-    let mut spans: Vec<_> = values
-        .flat_map(|value| text.match_indices(value.as_str()))
-        .map(|(at, found)| (at, at + found.len()))
-        .collect();
-    spans.sort_unstable();
     let (mut shown, mut done) = (String::new(), start);
-    for (from, to) in spans {
-        if to > done {
-            shown.push_str(&text[done..from.max(done)]);
-            shown.push_str("***");
-            done = to;
+    for span in occurrences(text.as_bytes(), values) {
+        if span.end > done {
+            shown.push_str(&text[done..span.start.max(done)]);
+            shown.push_str(BLOT);
+            done = span.end;
         }
     }
     shown + &text[done..]

@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use crate::clock::unix_time;
 use crate::ids::{ExecId, SandboxId, SidecarId};
 use crate::model::{
-    Definition, Ending, Labels, Outcome, Phase, Reason, Status, is_filesystem_call,
+    Definition, Ending, Labels, Outcome, Phase, Reason, Source, Status, Stream, is_filesystem_call,
 };
 
 /// Times are seconds since 1970.
@@ -88,6 +88,13 @@ impl Record {
         self.execs.iter().filter(|exec| !exec.is_filesystem_call())
     }
 
+    /// Main processes first, and then the commands, oldest first.
+    pub fn processes(&self) -> impl Iterator<Item = (Source, &ProcessRecord)> {
+        let sidecars = self.sidecars.iter().map(|it| (Source::Sidecar(it.id.clone()), &it.main));
+        let commands = self.execs.iter().filter_map(|it| Some((Source::Command(it.number?), it)));
+        [(Source::Main, &self.main)].into_iter().chain(sidecars).chain(commands)
+    }
+
     /// Older execs and calls of `sb.filesystem` that the record no longer lists.
     pub fn execs_omitted(&self) -> u64 {
         let listed = self.execs.len() as u64;
@@ -125,6 +132,8 @@ pub struct History {
     pub failed_commands: u64,
     /// In a function's container, the inputs that raised.
     pub raised_inputs: u64,
+    /// How much its kept output took on the disk when it was last saved.
+    pub kept_output_bytes: u64,
     pub connections: Vec<Attempt>,
     /// The image's id, or why there is none.
     pub exit_snapshot: Option<Result<String, String>>,
@@ -182,6 +191,10 @@ pub struct ProcessRecord {
 }
 
 impl ProcessRecord {
+    pub fn streams(&self) -> [(Stream, &OutputRecord); 2] {
+        [(Stream::Stdout, &self.stdout), (Stream::Stderr, &self.stderr)]
+    }
+
     pub fn is_filesystem_call(&self) -> bool {
         is_filesystem_call(&self.argv)
     }

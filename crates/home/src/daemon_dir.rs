@@ -93,8 +93,12 @@ pub(crate) fn is_daemon_dir(path: &Path) -> bool {
             || names_in(path).is_ok_and(|names| names.is_empty()))
 }
 
+pub fn daemon_folder(home: &Path, daemon_id: &str) -> PathBuf {
+    home.join(DAEMONS).join(daemon_id)
+}
+
 pub fn is_alive(home: &Path, daemon_id: &str) -> bool {
-    is_held(&home.join(DAEMONS).join(daemon_id).join(LOCK))
+    is_held(&daemon_folder(home, daemon_id).join(LOCK))
 }
 
 /// The ids of the daemons that are running on this home.

@@ -15,7 +15,7 @@ mod permissions;
 use std::io;
 use std::path::PathBuf;
 
-pub use daemon_dir::{DaemonDir, is_alive, live_daemons};
+pub use daemon_dir::{DaemonDir, daemon_folder, is_alive, live_daemons};
 pub use durability::Durability;
 pub use heartbeats::Heartbeats;
 pub use lease::{Lease, is_held};

@@ -1,4 +1,4 @@
-//! The service behind `sandlot ps`, `explain`, `fault`, `kill`, `clock` and `dashboard`.
+//! The service behind the `sandlot` commands that need a running daemon.
 
 use std::time::Duration;
 
@@ -22,6 +22,7 @@ pub(crate) fn register(rpcs: &mut Rpcs) {
     rpcs.unary(Control, &["ClearFaults"], clear_faults);
     rpcs.unary(Control, &["Kill"], kill);
     rpcs.server_streaming(Control, &["ListRecords"], list_records);
+    rpcs.unary(Control, &["GetOutput"], get_output);
     rpcs.unary(Control, &["GetDashboard"], get_dashboard);
 }
 
@@ -73,6 +74,9 @@ async fn list_records(
     let filter = RecordFilter {
         sandbox: request.sandbox,
         running_only: request.running_only,
+        failed_only: request.failed_only,
+        with_running_build_steps: request.with_running_build_steps,
+        limit: Some(request.limit).filter(|limit| *limit > 0),
         ..RecordFilter::default()
     };
     let records = call
@@ -85,6 +89,14 @@ async fn list_records(
             Ok::<_, Error>(StoredRecord { json })
         });
     Ok(records.err_into())
+}
+
+async fn get_output(call: Call, request: SandboxRequest) -> RpcResult<GetOutputResponse> {
+    let (record, folder) = call.core().sandboxes().flush(&request.sandbox_id).await?;
+    Ok(GetOutputResponse {
+        record: serde_json::to_vec(&record).map_err(Error::from)?.into(),
+        folder: folder.into_os_string().into_encoded_bytes().into(),
+    })
 }
 
 async fn get_dashboard(call: Call, (): ()) -> RpcResult<GetDashboardResponse> {

@@ -65,6 +65,9 @@ pub struct Definition {
     pub idle_timeout: Option<f64>,
     /// With the limits that flags and fault rules added.
     pub resources: Resources,
+    /// Whether the host has a cgroup to measure its memory with.
+    #[serde(default)]
+    pub is_measured: bool,
     pub block_network: bool,
     pub exit_snapshot: bool,
     pub role: Role,

@@ -1,6 +1,10 @@
 //! What kind of process it is, and how it ended.
 
+use std::fmt;
+
 use serde::{Deserialize, Serialize};
+
+use crate::ids::SidecarId;
 
 const FILESYSTEM_TOOL: &str = "/__modal/.bin/modal-sandbox-fs-tools";
 
@@ -10,11 +14,30 @@ pub fn is_filesystem_call(argv: &[String]) -> bool {
         .is_some_and(|program| program == FILESYSTEM_TOOL)
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
 pub enum Stream {
     Stdout,
     Stderr,
 }
+
+impl fmt::Display for Stream {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        self.serialize(out)
+    }
+}
+
+/// The process that printed something. They sort in the order in which they are shown.
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Source {
+    Main,
+    /// A sidecar's main process.
+    Sidecar(SidecarId),
+    /// By its number, from 1.
+    Command(u64),
+}
+
 
 #[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]

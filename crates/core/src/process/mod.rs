@@ -12,8 +12,7 @@ use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 
 use self::pump::{Tap, pump};
-pub(crate) use self::spool::SpoolSpace;
-use self::spool::Writer;
+pub(crate) use self::spool::{SpoolSpace, SpoolView, Writer};
 pub use self::spool::{Reader, Spool};
 use self::stdin::{Stdin, WriteError};
 use crate::clock::unix_time;
@@ -238,6 +237,10 @@ impl Process {
         progress
             .end
             .map_or(Outcome::Interrupted, |(_, outcome)| outcome)
+    }
+
+    pub(crate) fn mask(&self) -> &Arc<Mask> {
+        &self.mask
     }
 
     pub(crate) fn is_filesystem_call(&self) -> bool {

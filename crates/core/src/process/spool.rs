@@ -2,6 +2,7 @@
 
 use std::fs::File;
 use std::io::{self, Write};
+use std::ops::Range;
 use std::os::unix::fs::FileExt;
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -11,6 +12,7 @@ use bytes::Bytes;
 use bytesize::ByteSize;
 use tokio::sync::watch;
 
+use crate::dirty::Dirty;
 use crate::mask::{HIDDEN_END, Mask};
 use crate::record::OutputRecord;
 use crate::{Error, Result};
@@ -29,14 +31,17 @@ pub(crate) struct SpoolSpace {
     folder: PathBuf,
     limit: u64,
     used: AtomicU64,
+    /// Set whenever one of its streams grows or ends.
+    dirty: Arc<Dirty>,
 }
 
 impl SpoolSpace {
-    pub fn new(folder: PathBuf, limit: u64) -> Arc<Self> {
+    pub fn new(folder: PathBuf, limit: u64, dirty: Arc<Dirty>) -> Arc<Self> {
         Arc::new(Self {
             folder,
             limit,
             used: AtomicU64::new(0),
+            dirty,
         })
     }
 }
@@ -118,6 +123,19 @@ impl Spool {
         self.state.borrow().length
     }
 
+    pub(crate) fn view(&self) -> SpoolView {
+        let state = self.state.borrow();
+        let in_file = (state.file.as_ref()).map_or(0, |file| file.bytes.load(Ordering::Relaxed));
+        SpoolView {
+            head: state.head.clone(),
+            tail: state.tail.clone(),
+            file: state.file.clone(),
+            start_length: state.length.min(state.head.len() as u64 + in_file),
+            length: state.length,
+            is_closed: state.closed,
+        }
+    }
+
     pub(super) fn close(&self) {
         self.state.send_modify(|state| state.closed = true);
     }
@@ -175,8 +193,44 @@ impl Spool {
     }
 }
 
+/// What a spool held at one moment.
+pub(crate) struct SpoolView {
+    head: Vec<u8>,
+    tail: Vec<u8>,
+    file: Option<Arc<SpoolFile>>,
+    /// Of the head and the file together.
+    start_length: u64,
+    pub length: u64,
+    pub is_closed: bool,
+}
+
+impl SpoolView {
+    /// The parts of the stream that can be read: all of it, or its start and its tail.
+    pub fn ranges(&self) -> impl Iterator<Item = Range<u64>> {
+        let tail = self.length - self.tail.len() as u64..self.length;
+        let tail = Some(tail).filter(|_| self.start_length < self.length);
+        std::iter::once(0..self.start_length).chain(tail)
+    }
+
+    /// `range` must lie within one of those. Blocks.
+    pub fn read(&self, range: Range<u64>) -> io::Result<Vec<u8>> {
+        let length = (range.end - range.start) as usize;
+        if let Some(skipped) = range.start.checked_sub(self.length - self.tail.len() as u64) {
+            return Ok(self.tail[skipped as usize..][..length].to_vec());
+        }
+        let in_head = self.head.iter().skip(range.start as usize).take(length);
+        let mut bytes: Vec<_> = in_head.copied().collect();
+        if let Some(spooled) = self.file.as_ref().filter(|_| bytes.len() < length) {
+            let (done, position) = (bytes.len(), range.start.saturating_sub(HEAD as u64));
+            bytes.resize(length, 0);
+            File::open(&spooled.path)?.read_exact_at(&mut bytes[done..], position)?;
+        }
+        Ok(bytes)
+    }
+}
+
 /// The one appender to a spool. Dropping it ends the stream.
-pub(super) struct Writer {
+pub(crate) struct Writer {
     spool: Arc<Spool>,
     space: Arc<SpoolSpace>,
     file: Option<(Arc<SpoolFile>, File)>,
@@ -204,7 +258,7 @@ impl Writer {
 
     /// Keeps the start in a space of its own, and of the rest only the tail.
     pub fn for_record(mut self) -> Self {
-        self.space = SpoolSpace::new(self.space.folder.clone(), u64::MAX);
+        self.space = SpoolSpace::new(self.space.folder.clone(), u64::MAX, self.space.dirty.clone());
         self.most_in_file = FOR_RECORD;
         self
     }
@@ -237,6 +291,7 @@ impl Writer {
             state.head.extend_from_slice(&data[..room.min(data.len())]);
             state.length += data.len() as u64;
         });
+        self.space.dirty.set();
         Ok(())
     }
 
@@ -279,6 +334,7 @@ impl Writer {
 impl Drop for Writer {
     fn drop(&mut self) {
         self.spool.close();
+        self.space.dirty.set();
     }
 }
 
@@ -352,7 +408,7 @@ mod tests {
         let spool = Arc::<Spool>::default();
         let mut writer = Writer::new(
             spool.clone(),
-            SpoolSpace::new(folder.path().into(), u64::MAX),
+            SpoolSpace::new(folder.path().into(), u64::MAX, Arc::default()),
         );
         writer
             .append(format!("{secret}\ndone").into())
@@ -372,7 +428,7 @@ mod tests {
             let all: Vec<u8> = (0..sizes.iter().sum::<usize>()).map(|n| b'a' + (n % 23) as u8).collect();
             let folder = tempfile::tempdir().unwrap();
             let spool = Arc::<Spool>::default();
-            let mut writer = Writer::new(spool.clone(), SpoolSpace::new(folder.path().into(), u64::MAX));
+            let mut writer = Writer::new(spool.clone(), SpoolSpace::new(folder.path().into(), u64::MAX, Arc::default()));
             let mut rest = Bytes::from(all.clone());
             let write = async move {
                 for size in sizes {

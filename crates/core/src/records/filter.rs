@@ -14,6 +14,7 @@ pub struct RecordFilter {
     /// A sandbox's id, its task's, or its name.
     pub sandbox: Option<String>,
     pub daemon: Option<String>,
+    pub other_daemons_than: Option<String>,
     pub app_id: Option<AppId>,
     pub app_name: Option<String>,
     pub name: Option<String>,
@@ -31,8 +32,8 @@ pub struct RecordFilter {
     pub failed_only: bool,
     /// Those that failed, were denied a connection, or ran a function that raised.
     pub troubled_only: bool,
-    /// Without it, build steps are found only by `sandbox`.
-    pub with_build_steps: bool,
+    /// Otherwise a build step is found only by its id.
+    pub with_running_build_steps: bool,
     pub created_before: Option<f64>,
     pub limit: Option<u32>,
 }
@@ -60,13 +61,14 @@ impl RecordFilter {
             clause += &format!(" AND ({condition})");
             values.extend(given.iter().map(|text| Value::Text((*text).to_owned())));
         };
-        let hides_build_steps = !self.with_build_steps && self.sandbox.is_none();
+        let hides_build_steps = !self.with_running_build_steps && self.sandbox.is_none();
         for (condition, applies) in [
             ("NOT ended", self.running_only),
             ("ended", self.ended_only),
             ("failed", self.failed_only),
             ("failed OR denied OR raised", self.troubled_only),
             ("role != 'build_step'", hides_build_steps),
+            ("role != 'build_step' OR NOT ended", self.with_running_build_steps),
         ] {
             if applies {
                 require(condition, &[]);
@@ -74,6 +76,7 @@ impl RecordFilter {
         }
         for (condition, value) in [
             ("daemon = ?", self.daemon.as_deref()),
+            ("daemon != ?", self.other_daemons_than.as_deref()),
             ("app_id = ?", self.app_id.as_deref()),
             ("app = ?", self.app_name.as_deref()),
             ("name = ?", self.name.as_deref()),

@@ -13,7 +13,7 @@ use std::path::{Path, PathBuf};
 use futures::stream::BoxStream;
 use futures::{StreamExt, TryStreamExt, stream};
 use rusqlite::{Connection, TransactionBehavior, params_from_iter};
-use sandlot_home::Durability;
+use sandlot_home::{Durability, unless_missing};
 use tokio::sync::{mpsc, oneshot};
 
 pub use self::filter::RecordFilter;
@@ -22,11 +22,13 @@ use crate::clock::unix_time;
 use crate::ids::SandboxId;
 use crate::record::Record;
 use crate::store::Store;
-use crate::{Error, Result};
+use crate::{Error, Result, output};
 
 /// Records are kept for this long, and at most this many.
 const KEPT_SECONDS: f64 = 30.0 * 86_400.0;
 const KEPT_COUNT: i64 = 200_000;
+/// The output of all of a home's sandboxes.
+const KEPT_OUTPUT_BYTES: i64 = 2 << 30;
 const STREAMED_PAGE: u32 = 64;
 const SAVES_PER_TRANSACTION: usize = 256;
 
@@ -53,17 +55,19 @@ type Save = (Update, oneshot::Sender<Result<()>>);
 #[derive(Clone)]
 pub struct Records {
     home: PathBuf,
+    folder: PathBuf,
     reader: Store,
     saves: mpsc::UnboundedSender<Save>,
 }
 
 impl Records {
-    /// The two stores are connections to one database.
-    pub(crate) fn new(home: &Path, reader: Store, writer: Store) -> Self {
+    /// The two stores are connections to the database in `folder`.
+    pub(crate) fn new(home: &Path, folder: &Path, reader: Store, writer: Store) -> Self {
         let (saves, queue) = mpsc::unbounded_channel();
         tokio::spawn(write_queued(writer, queue));
         Self {
             home: home.to_owned(),
+            folder: folder.to_owned(),
             reader,
             saves,
         }
@@ -77,9 +81,14 @@ impl Records {
         let Some(store) = tokio::task::spawn_blocking(open).await?.transpose()? else {
             return Ok(None);
         };
-        let records = Self::new(home, store.clone(), store);
+        let records = Self::new(home, home, store.clone(), store);
         records.close_orphans().await?;
         Ok(Some(records))
+    }
+
+    /// Where the records and their output are: the home, or under `--fresh` the daemon's folder.
+    pub fn folder(&self) -> &Path {
+        &self.folder
     }
 
     /// Saves are written in the order of these calls, whether or not their futures are awaited.
@@ -117,8 +126,9 @@ impl Records {
 
     /// All that the filter matches, newest first, read a page at a time.
     pub fn stream(&self, filter: RecordFilter) -> BoxStream<'static, Result<Record>> {
+        let most = filter.limit.unwrap_or(u32::MAX);
         let first = RecordFilter {
-            limit: Some(STREAMED_PAGE),
+            limit: Some(most.min(STREAMED_PAGE)),
             ..filter
         };
         let records = self.clone();
@@ -136,7 +146,7 @@ impl Records {
                 Ok(Some((stream::iter(page.records).map(Ok), next)))
             }
         };
-        stream::try_unfold(Some(first), read).try_flatten().boxed()
+        stream::try_unfold(Some(first), read).try_flatten().take(most as usize).boxed()
     }
 
     /// The most frequent state first. The filter's limit does not apply.
@@ -184,8 +194,17 @@ impl Records {
     }
 
     pub(crate) async fn prune(&self) -> Result<()> {
-        let prune = |db: &mut Connection| rows::prune(db, unix_time() - KEPT_SECONDS, KEPT_COUNT);
-        self.reader.call(prune).await
+        let prune = |db: &mut Connection| {
+            let dropped = rows::prune(db, unix_time() - KEPT_SECONDS, KEPT_COUNT)?;
+            Ok([dropped, rows::prune_output(db, KEPT_OUTPUT_BYTES)?].concat())
+        };
+        let (ids, folder) = (self.reader.call(prune).await?, self.folder.clone());
+        let remove = move || {
+            let remove = |id| unless_missing(std::fs::remove_dir_all(output::folder(&folder, id)));
+            Vec::from_iter(ids.iter().map(remove).filter_map(Result::err)).pop()
+        };
+        let failure = tokio::task::spawn_blocking(remove).await?;
+        failure.map_or(Ok(()), |error| Err(Error::during("removing old output")(error)))
     }
 }
 

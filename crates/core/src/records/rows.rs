@@ -5,6 +5,7 @@ use rusqlite::{Connection, OptionalExtension, Params, params};
 use super::filter::tag_line;
 use crate::Result;
 use crate::clock::unix_time;
+use crate::ids::SandboxId;
 use crate::record::{ProcessRecord, Record, Sample};
 
 /// What has changed in a record since its last save.
@@ -58,9 +59,10 @@ fn write_record(db: &Connection, record: &Record) -> Result<i64> {
         .iter()
         .map(|(name, value)| tag_line(name, value));
     let mut upsert = db.prepare_cached(
-        "INSERT INTO records VALUES (NULL, ?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8, ?9, ?10, ?11, ?12, ?13, ?14, ?15)
+        "INSERT INTO records VALUES (NULL, ?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8, ?9, ?10, ?11, ?12, ?13, ?14, ?15, ?16)
          ON CONFLICT (id) DO UPDATE SET
-             name = ?8, tags = ?9, state = ?10, ended = ?11, failed = ?12, denied = ?13, raised = ?14, body = ?15
+             name = ?8, tags = ?9, state = ?10, ended = ?11, failed = ?12, denied = ?13, raised = ?14,
+             output_bytes = ?15, body = ?16
          RETURNING number",
     )?;
     let values = params![
@@ -78,6 +80,7 @@ fn write_record(db: &Connection, record: &Record) -> Result<i64> {
         record.has_failed(),
         record.denials().next().is_some(),
         record.history.raised_inputs > 0,
+        record.history.kept_output_bytes.cast_signed(),
         serde_json::to_string(record)?
     ];
     Ok(upsert.query_row(values, |row| row.get(0))?)
@@ -197,16 +200,36 @@ pub(super) fn close_orphans(db: &Connection, daemon: &str) -> Result<()> {
 }
 
 /// Drops the damaged records, and the ended ones that are older than `oldest` or past `count`.
-pub(super) fn prune(db: &Connection, oldest: f64, count: i64) -> Result<()> {
-    let mut damaged = db.prepare("DELETE FROM records WHERE state = 'damaged' RETURNING id")?;
-    for id in damaged.query_map([], |row| row.get::<_, String>(0))? {
-        tracing::warn!("dropping the damaged record of {}", id?);
+/// Returns their ids.
+pub(super) fn prune(db: &Connection, oldest: f64, count: i64) -> Result<Vec<SandboxId>> {
+    let delete = |condition| format!("DELETE FROM records WHERE {condition} RETURNING id");
+    let mut dropped = ids(db, &delete("state = 'damaged'"), [])?;
+    for id in &dropped {
+        tracing::warn!("dropping the damaged record of {id}");
     }
-    let old = "DELETE FROM records WHERE created_at < ?1 AND ended";
-    db.execute(old, [oldest])?;
-    let surplus =
-        "DELETE FROM records WHERE number <= (SELECT max(number) FROM records) - ?1 AND ended";
-    db.execute(surplus, [count])?;
+    dropped.extend(ids(db, &delete("created_at < ?1 AND ended"), [oldest])?);
+    let surplus = delete("number <= (SELECT max(number) FROM records) - ?1 AND ended");
+    dropped.extend(ids(db, &surplus, [count])?);
     db.execute("DELETE FROM daemons_seen WHERE at < ?1", [oldest])?;
-    Ok(())
+    Ok(dropped)
+}
+
+/// Gives up the output of the oldest ended sandboxes, until that of all fits in `most` bytes.
+/// Returns their ids.
+pub(super) fn prune_output(db: &Connection, most: i64) -> Result<Vec<SandboxId>> {
+    // A folder and a file take two blocks, however little they hold.
+    let oldest = "
+        UPDATE records SET output_bytes = 0 WHERE number IN (
+            SELECT number FROM (
+                SELECT number, ended, sum(output_bytes + 8192) OVER (ORDER BY created_at DESC) AS total
+                FROM records INDEXED BY records_with_output WHERE output_bytes > 0)
+            WHERE ended AND total > ?1)
+        RETURNING id";
+    ids(db, oldest, [most])
+}
+
+fn ids(db: &Connection, query: &str, values: impl Params) -> Result<Vec<SandboxId>> {
+    let mut query = db.prepare(query)?;
+    let ids = query.query_map(values, |row| row.get::<_, String>(0).map(SandboxId::from))?;
+    Ok(ids.collect::<Result<_, _>>()?)
 }

@@ -16,6 +16,7 @@ pub enum FindingKind {
     OpenNetwork,
     BlockedConnection,
     DiffersOnModal,
+    StreamHeldOpen,
     OverMemoryRequest,
     NeverWaited,
     UnreadOutput,
@@ -42,6 +43,7 @@ pub fn findings(record: &Record) -> Vec<Finding<'_>> {
         (FindingKind::OpenNetwork, open_network(record)),
         (FindingKind::BlockedConnection, blocked(record)),
         (FindingKind::DiffersOnModal, differs(record)),
+        (FindingKind::StreamHeldOpen, held_open(record)),
         (FindingKind::OverMemoryRequest, over_request(record)),
         (FindingKind::NeverWaited, never_waited(record)),
         (FindingKind::UnreadOutput, unread(record)),
@@ -81,6 +83,14 @@ fn differs(record: &Record) -> Option<String> {
     let differences = record.history.differences.iter();
     let sentences: Vec<_> = differences.map(|it| it.on_modal()).collect();
     (!sentences.is_empty()).then(|| sentences.join(" "))
+}
+
+fn held_open(record: &Record) -> Option<String> {
+    let is_held = |exec: &&ProcessRecord| exec.stdout.held_open || exec.stderr.held_open;
+    let commands = first_of(record.commands().filter(is_held), quoted)?;
+    Some(format!(
+        "A background child held the output of {commands} open after its exit, so a read() waits for that child."
+    ))
 }
 
 fn over_request(record: &Record) -> Option<String> {

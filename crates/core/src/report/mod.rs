@@ -13,7 +13,7 @@ use serde::{Serialize, Serializer};
 pub use self::advice::advice;
 pub use self::findings::{Finding, FindingKind, findings};
 use crate::model::{Outcome, Reason};
-use crate::record::{Attempt, ProcessRecord, Record};
+use crate::record::{Attempt, ProcessRecord, Record, SidecarRecord};
 use crate::tags::Tags;
 
 #[derive(Serialize)]
@@ -23,6 +23,8 @@ pub struct SandboxReport<'a> {
     name: Option<&'a str>,
     tags: &'a Tags,
     image_id: &'a str,
+    role: &'static str,
+    runtime: &'a str,
     function_id: Option<&'a str>,
     parent_id: Option<&'a str>,
     #[serde(serialize_with = "whole_if_it_is")]
@@ -36,6 +38,7 @@ pub struct SandboxReport<'a> {
     cpu_limit: Option<f64>,
 
     state: &'static str,
+    failed: bool,
     created_at: f64,
     started_at: Option<f64>,
     ended_at: Option<f64>,
@@ -56,6 +59,7 @@ pub struct SandboxReport<'a> {
     main: Command<'a>,
     execs: Vec<Command<'a>>,
     execs_omitted: u64,
+    sidecars: Vec<Sidecar<'a>>,
     connections: Vec<Connection<'a>>,
 }
 
@@ -69,6 +73,8 @@ impl<'a> From<&'a Record> for SandboxReport<'a> {
             name: record.labels.name.as_deref(),
             tags: &record.labels.tags,
             image_id: &definition.image_id,
+            role: definition.role.name(),
+            runtime: &definition.runtime,
             function_id: definition.role.function_id().map(|id| &**id),
             parent_id: definition.parent.as_ref().map(|it| &*it.sandbox_id),
             timeout_s: definition.timeout,
@@ -79,6 +85,7 @@ impl<'a> From<&'a Record> for SandboxReport<'a> {
             cpu_request: definition.resources.cpu_reserved(),
             cpu_limit: definition.resources.cpu_limit,
             state: record.status.phase.name(),
+            failed: record.has_failed(),
             created_at: record.created_at,
             started_at: record.status.started_at,
             ended_at: record.status.finished_at(),
@@ -97,13 +104,39 @@ impl<'a> From<&'a Record> for SandboxReport<'a> {
             main: Command::from(&record.main),
             execs: record.commands().map(Command::from).collect(),
             execs_omitted: record.execs_omitted(),
+            sidecars: record.sidecars.iter().map(Sidecar::from).collect(),
             connections: history.connections.iter().map(Connection::from).collect(),
         }
     }
 }
 
 #[derive(Serialize)]
+struct Sidecar<'a> {
+    id: &'a str,
+    name: &'a str,
+    state: &'static str,
+    termination_reason: Option<Reason>,
+    exit_code: Option<i32>,
+    main: Command<'a>,
+}
+
+impl<'a> From<&'a SidecarRecord> for Sidecar<'a> {
+    fn from(sidecar: &'a SidecarRecord) -> Self {
+        let ending = sidecar.status.result();
+        Self {
+            id: &sidecar.id,
+            name: &sidecar.name,
+            state: sidecar.status.phase.name(),
+            termination_reason: ending.map(|ending| ending.reason),
+            exit_code: ending.map(|ending| ending.exit_code),
+            main: Command::from(&sidecar.main),
+        }
+    }
+}
+
+#[derive(Serialize)]
 struct Command<'a> {
+    number: Option<u64>,
     argv: &'a [String],
     sidecar: Option<&'a str>,
     started_at: Option<f64>,
@@ -122,6 +155,7 @@ struct Command<'a> {
 impl<'a> From<&'a ProcessRecord> for Command<'a> {
     fn from(process: &'a ProcessRecord) -> Self {
         Self {
+            number: process.number,
             argv: &process.argv,
             sidecar: process.container.as_deref(),
             started_at: process.started_at,

@@ -9,6 +9,19 @@ pub fn size(bytes: u64) -> String {
     bytesize::ByteSize(bytes).to_string().replace(".0 ", " ")
 }
 
+/// Stands in the place of output that is not kept.
+pub fn dropped(bytes: u64) -> String {
+    format!("[sandlot: {bytes} bytes dropped here]")
+}
+
+/// A sandbox's peak memory. Without a cgroup there is none to show.
+pub fn peak_memory(record: &Record) -> String {
+    match record.history.usage.peak_memory_bytes {
+        0 if record.status.started_at.is_some() && !record.definition.is_measured => "not measured".into(),
+        bytes => size(bytes),
+    }
+}
+
 /// To two units at most.
 pub fn span(seconds: f64) -> String {
     let pair = |large: u64, unit: &str, small: u64, lesser: &str| match small {
@@ -62,10 +75,32 @@ pub fn brief(text: &str, most: usize) -> String {
     shown.chars().take(most - 1).chain(['…']).collect()
 }
 
+/// A program's output, with its lines and tabs, and nothing else that a terminal would obey but
+/// for its colours, if those are wanted.
+pub fn for_terminal(output: &str, keep_colours: bool) -> String {
+    let (mut shown, mut rest) = (String::with_capacity(output.len()), output);
+    while let Some(character) = rest.chars().next() {
+        let colour = rest.strip_prefix("\x1b[").and_then(|code| {
+            code.trim_start_matches(|it| matches!(it, '0'..='9' | ';' | ':')).strip_prefix('m')
+        });
+        let (taken, after) = rest.split_at(colour.map_or(character.len_utf8(), |it| rest.len() - it.len()));
+        match character {
+            _ if colour.is_some() => shown.push_str(if keep_colours { taken } else { "" }),
+            '\r' if after.starts_with('\n') => {}
+            // A progress bar's states each get a line, so that none can hide another.
+            '\r' => shown.push('\n'),
+            '\n' | '\t' | ' '..='~' => shown.push(character),
+            _ => shown.push_str(&visible(taken)),
+        }
+        rest = after;
+    }
+    shown
+}
+
 /// The recorded end of a stream, line by line.
 pub fn lines(output: &str) -> Vec<String> {
     let line = |line: &str| visible(&line.replace('\t', "    "));
-    output.trim_end().lines().map(line).collect()
+    for_terminal(output, false).trim_end().lines().map(line).collect()
 }
 
 pub fn command(process: &ProcessRecord) -> String {
@@ -140,6 +175,14 @@ mod tests {
             visible("\x1b[2Jé\n日本\u{202e}"),
             r"\u{1b}[2Jé\n日本\u{202e}"
         );
+    }
+
+    #[test]
+    fn output_keeps_its_lines_and_perhaps_its_colours_but_no_other_escape() {
+        let output = "\x1b[1;31mred\x1b[m\r\n10%\r20%\t\x1b[2J\x1b]0;é\x07";
+        let rest = "\n10%\n20%\t\\u{1b}[2J\\u{1b}]0;é\\u{7}";
+        assert_eq!(for_terminal(output, false), format!("red{rest}"));
+        assert_eq!(for_terminal(output, true), format!("\x1b[1;31mred\x1b[m{rest}"));
     }
 
     proptest! {

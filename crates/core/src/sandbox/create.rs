@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use sandlot_net::Egress;
 use sandlot_parity::Difference;
+use sandlot_runtime::Limit;
 use tracing::Instrument;
 
 use super::container::ContainerConfig;
@@ -103,6 +104,7 @@ fn admit(
         timeout: lifetime.map(|time| time.as_secs_f64()),
         idle_timeout: spec.idle_timeout.map(|time| time.as_secs_f64()),
         resources: bounds.resources,
+        is_measured: context.runtime.check_limit(Limit::Memory).is_ok(),
         block_network: spec.egress == Egress::Blocked,
         exit_snapshot: spec.exit_snapshot,
         role: spec.role,

@@ -55,6 +55,11 @@ impl ExecList {
         entries.map(|entry| &*entry.process)
     }
 
+    /// With those that the record no longer lists.
+    pub fn all(&self) -> impl Iterator<Item = &Process> {
+        self.entries.iter().map(|entry| &*entry.process)
+    }
+
     pub fn records(&self) -> Vec<ProcessRecord> {
         self.recorded().map(Process::record).collect()
     }
@@ -160,7 +165,7 @@ mod tests {
     #[tokio::test]
     async fn output_is_freed_only_if_it_has_been_read_and_is_ten_minutes_old() {
         let folder = tempfile::tempdir().unwrap();
-        let space = SpoolSpace::new(folder.path().into(), u64::MAX);
+        let space = SpoolSpace::new(folder.path().into(), u64::MAX, Arc::default());
         let (began, output) = (unix_time(), "x".repeat(20_000));
         let mut execs = ExecList::default();
         let (read, unread) = (add(&mut execs, "read"), add(&mut execs, "unread"));

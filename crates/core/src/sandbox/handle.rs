@@ -63,13 +63,13 @@ impl Sandbox {
             created_at: recorder.identity.created_at,
             main: recorder.main.clone(),
             context: context.clone(),
+            space: SpoolSpace::new(context.spool_folder.clone(), limit, recorder.dirty.clone()),
             recorder,
             state: watch::Sender::new(State {
                 lifecycle,
                 hold: None,
                 live: None,
             }),
-            space: SpoolSpace::new(context.spool_folder.clone(), limit),
             activity: Activity::new(context.clock.clone()),
             has_run: watch::Sender::default(),
             tunnels: OnceLock::new(),
@@ -126,6 +126,14 @@ impl Sandbox {
     pub(super) async fn save(&self) {
         let mut saver = self.recorder.saver(&self.context).await;
         saver.save(self.status()).await;
+    }
+
+    /// Also waits for a save that is under way.
+    pub(super) async fn save_if_changed(&self) {
+        let mut saver = self.recorder.saver(&self.context).await;
+        if self.recorder.dirty.is_set() {
+            saver.save(self.status()).await;
+        }
     }
 
     pub fn fault_target(&self) -> Target {

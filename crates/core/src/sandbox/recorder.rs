@@ -10,7 +10,8 @@ use super::{Context, Sidecar};
 use crate::clock::unix_time;
 use crate::dirty::Dirty;
 use crate::ids::{SandboxId, SidecarId};
-use crate::model::{Definition, Labels, Status};
+use crate::model::{Definition, Labels, Source, Status};
+use crate::output::{self, Keeper};
 use crate::process::Process;
 use crate::record::{Attempt, History, Record, Sample, Usage};
 use crate::records::Update;
@@ -52,6 +53,8 @@ struct Contents {
 struct Saved {
     /// In order.
     sample_times: Vec<f64>,
+    output: Option<Keeper>,
+    has_warned_of_output: bool,
 }
 
 impl Recorder {
@@ -211,7 +214,7 @@ impl Recorder {
         Saver {
             recorder: self,
             context,
-            saved: self.saved.clone().lock_owned().await,
+            saved: Some(self.saved.clone().lock_owned().await),
         }
     }
 }
@@ -219,34 +222,69 @@ impl Recorder {
 pub(super) struct Saver<'a> {
     recorder: &'a Recorder,
     context: &'a Context,
-    saved: OwnedMutexGuard<Saved>,
+    /// The thread that writes output has it meanwhile, and finishes even if the save is dropped.
+    saved: Option<OwnedMutexGuard<Saved>>,
 }
 
 impl Saver<'_> {
     /// A failure is logged, and the next save makes up for it.
     pub async fn save(&mut self, status: Status) {
         self.recorder.dirty.clear();
-        let update = self.update(status);
+        // First, so that a record which shows an end has all of the output.
+        self.keep_output().await;
+        let Some(saved) = &mut self.saved else { return };
+        let update = saved.update(self.recorder, status);
         if let Err(error) = self.context.records.save(update).await {
             let id = &self.recorder.identity.id;
             tracing::warn!("saving the record of {id}: {error}");
-            self.saved.sample_times.clear();
+            saved.sample_times.clear();
             self.recorder.contents.lock().execs.mark_unsaved();
         }
     }
 
-    fn update(&mut self, status: Status) -> Update {
-        let mut contents = self.recorder.contents.lock();
+    async fn keep_output(&mut self) {
+        let (recorder, id) = (self.recorder, self.recorder.identity.id.clone());
+        let Some(mut saved) = self.saved.take() else { return };
+        let new = || Keeper::new(output::folder(self.context.records.folder(), &id));
+        let keeper = &*saved.output.get_or_insert_with(new);
+        let grown: Vec<_> = {
+            let contents = recorder.contents.lock();
+            let sidecars = (contents.sidecars.iter()).map(|it| (Source::Sidecar(it.id.clone()), &*it.main));
+            let commands = (contents.execs.all()).filter_map(|it| Some((Source::Command(it.number?), it)));
+            let all = [(Source::Main, &*recorder.main)].into_iter().chain(sidecars).chain(commands);
+            all.flat_map(|(source, process)| keeper.growth(source, process)).collect()
+        };
+        if grown.is_empty() {
+            self.saved = Some(saved);
+            return;
+        }
+        let keep = move || {
+            if let Some(Err(error)) = saved.output.as_mut().map(|keeper| keeper.keep(grown))
+                && !std::mem::replace(&mut saved.has_warned_of_output, true)
+            {
+                tracing::warn!("`sandlot logs` will lack output of {id}: {error}");
+            }
+            saved
+        };
+        self.saved = tokio::task::spawn_blocking(keep).await.ok();
+    }
+}
+
+impl Saved {
+    /// What has changed since the last call.
+    fn update(&mut self, recorder: &Recorder, status: Status) -> Update {
+        let mut contents = recorder.contents.lock();
+        contents.history.kept_output_bytes = self.output.as_ref().map_or(0, Keeper::bytes);
         let times: Vec<_> = contents.samples.iter().map(|sample| sample.at).collect();
-        let mut dropped_samples = std::mem::replace(&mut self.saved.sample_times, times);
+        let mut dropped_samples = std::mem::replace(&mut self.sample_times, times);
         let newest = dropped_samples.last().copied().unwrap_or(0.0);
-        let kept = &self.saved.sample_times;
-        dropped_samples.retain(|at| kept.binary_search_by(|it| it.total_cmp(at)).is_err());
+        let is_kept = |at: &f64| self.sample_times.binary_search_by(|it| it.total_cmp(at)).is_ok();
+        dropped_samples.retain(|at| !is_kept(at));
         let new_samples = contents.samples.iter().filter(|it| it.at > newest);
         let new_samples = new_samples.copied().collect();
         let (first_exec, execs) = contents.execs.take_unsaved();
         Update {
-            record: self.recorder.summary(&contents, status),
+            record: recorder.summary(&contents, status),
             execs,
             first_exec,
             new_samples,

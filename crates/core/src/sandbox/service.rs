@@ -1,5 +1,6 @@
 //! All that can be done with a daemon's sandboxes as a whole: create, find, list and stop them.
 
+use std::path::PathBuf;
 use std::sync::Arc;
 
 use futures::future::join_all;
@@ -8,8 +9,10 @@ use futures::{StreamExt, TryStreamExt};
 
 use super::recorder::Recorder;
 use super::table::Table;
-use super::{Context, Created, Sandbox, SandboxSpec, create};
+use super::{Context, Created, Sandbox, SandboxSpec, create, earlier_logs};
 use crate::ids::{self, AppId, SandboxId};
+use crate::logs::Entry;
+use crate::output::{self, KeptOutput};
 use crate::model::{Ending, Lifecycle, Reason, Role};
 use crate::record::Record;
 use crate::records::{RecordFilter, RecordPage, StateCount};
@@ -198,6 +201,28 @@ impl Sandboxes {
         }
         self.context.records.close_orphans().await?;
         self.context.records.get(&id).await
+    }
+
+    /// A record, and the folder of its output with all that has been printed so far.
+    pub async fn flush(&self, id: &str) -> Result<(Record, PathBuf)> {
+        let record = self.record(id).await?;
+        if let Some(sandbox) = self.table.get(&record.id) {
+            sandbox.save_if_changed().await;
+        }
+        let folder = output::folder(self.context.records.folder(), &record.id);
+        Ok((record, folder))
+    }
+
+    /// A record, and all that is kept of its output.
+    pub async fn output(&self, id: &str) -> Result<(Record, KeptOutput)> {
+        let (record, folder) = self.flush(id).await?;
+        let output = KeptOutput::open(folder, &record).await?;
+        Ok((record, output))
+    }
+
+    /// What main processes printed under other daemons, of the sandboxes that a filter matches.
+    pub async fn earlier_logs(&self, filter: RecordFilter) -> Result<Vec<Arc<Entry>>> {
+        earlier_logs::entries(&self.context, filter).await
     }
 
     /// One page of the home's records. This daemon's sandboxes are measured afresh.

@@ -11,6 +11,8 @@ CREATE TABLE records (
     -- The termination reason once there is one, and the phase until then; or 'damaged'.
     state TEXT NOT NULL,
     ended INTEGER NOT NULL, failed INTEGER NOT NULL, denied INTEGER NOT NULL, raised INTEGER NOT NULL,
+    -- What its kept output takes on the disk, or 0 once that has made room.
+    output_bytes INTEGER NOT NULL,
     body TEXT NOT NULL);
 CREATE TABLE record_execs (
     record INTEGER NOT NULL REFERENCES records ON DELETE CASCADE,
@@ -36,7 +38,7 @@ SELECT old.rowid, old.id, daemon, created_at, iif(function_id IS NULL, 'user', '
     failed_commands > 0
         OR coalesce(reason NOT IN ('exited', 'user_terminated', 'app_stopped', 'idle_timeout'), 0),
     EXISTS (SELECT 1 FROM json_each(body, '$.history.connections') WHERE type = 'object' AND NOT value ->> 'allowed'),
-    0,
+    0, 0,
     json_set(
         json_remove(body, '$.execs', '$.history.samples', '$.definition.function_id'),
         '$.history.failed_commands', failed_commands,
@@ -82,4 +84,5 @@ CREATE INDEX records_by_age ON records (
 CREATE INDEX records_by_daemon ON records (daemon, created_at);
 CREATE INDEX records_by_name ON records (name, created_at) WHERE name IS NOT NULL;
 CREATE INDEX records_running ON records (daemon) WHERE NOT ended;
+CREATE INDEX records_with_output ON records (created_at, ended, output_bytes) WHERE output_bytes > 0;
 CREATE INDEX records_damaged ON records (state) WHERE state = 'damaged';

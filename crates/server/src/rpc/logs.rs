@@ -8,6 +8,7 @@ use sandlot_core::Core;
 use sandlot_core::ids::SandboxId;
 use sandlot_core::logs::Entry;
 use sandlot_core::model;
+use sandlot_core::records::RecordFilter;
 use sandlot_proto::client::app_count_logs_response::LogBucket;
 use sandlot_proto::client::*;
 use tokio::time::Instant;
@@ -66,13 +67,21 @@ impl Filter {
                 || entry.text.to_lowercase().contains(&self.search_text))
     }
 
-    fn between(&self, core: &Core, since: Option<f64>, until: Option<f64>) -> Vec<Arc<Entry>> {
+    /// What earlier daemons kept of the app, or of the sandbox.
+    async fn earlier(&self, core: &Core) -> RpcResult<Vec<Arc<Entry>>> {
+        let filter = RecordFilter {
+            app_id: decode::given(self.app_id.clone()).map(Into::into),
+            sandbox: decode::given(self.sandbox_id.to_string()),
+            ..RecordFilter::default()
+        };
+        Ok(core.sandboxes().earlier_logs(filter).await?)
+    }
+
+    async fn between(&self, core: &Core, since: Option<f64>, until: Option<f64>) -> RpcResult<Vec<Arc<Entry>>> {
         let times = since.unwrap_or(0.0)..until.unwrap_or(f64::MAX);
-        core.logs()
-            .after(0)
-            .into_iter()
-            .filter(|entry| times.contains(&entry.at) && self.passes(entry))
-            .collect()
+        let mut entries = [self.earlier(core).await?, core.logs().after(0)].concat();
+        entries.retain(|entry| times.contains(&entry.at) && self.passes(entry));
+        Ok(entries)
     }
 
     /// Whether nothing more can come.
@@ -133,6 +142,14 @@ async fn follow(
     let filter = Arc::new(filter!(request, file_descriptor));
     let after = decode::entry_id(&request.last_entry_id);
     let deadline = Instant::now() + decode::poll_time(request.timeout);
+    // A client that runs a deployed app follows its log, and wants nothing from before.
+    let is_over = request.last_entry_id.is_empty() && filter.is_done(call.core()).await?;
+    let mut earlier = match is_over {
+        true => filter.earlier(call.core()).await?,
+        false => Vec::new(),
+    };
+    earlier.retain(|entry| filter.passes(entry));
+    let earlier = stream::iter(earlier).map(|entry| Ok(batch(&entry)));
     let next = move |after: Option<u64>| {
         let (core, filter) = (call.core().clone(), filter.clone());
         async move {
@@ -166,9 +183,8 @@ async fn follow(
             }
         }
     };
-    Ok(stream::try_unfold(Some(after), next)
-        .map_ok(|batches| stream::iter(batches).map(Ok))
-        .try_flatten())
+    let later = stream::try_unfold(Some(after), next);
+    Ok(earlier.chain(later.map_ok(|batches| stream::iter(batches).map(Ok)).try_flatten()))
 }
 
 /// The latest, up to the limit.
@@ -177,7 +193,7 @@ async fn fetch(call: Call, request: AppFetchLogsRequest) -> RpcResult<AppFetchLo
         call.core(),
         decode::time(request.since),
         decode::time(request.until),
-    );
+    ).await?;
     let surplus = if request.limit == 0 {
         0
     } else {
@@ -198,7 +214,7 @@ async fn count(call: Call, request: AppCountLogsRequest) -> RpcResult<AppCountLo
         call.core(),
         decode::time(request.since),
         decode::time(request.until),
-    ) {
+    ).await? {
         let start = entry.at as u64 / width * width;
         let bucket = buckets.entry(start).or_default();
         bucket.bucket_start_at = Some(encode::timestamp(start as f64));

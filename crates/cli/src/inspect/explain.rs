@@ -1,10 +1,13 @@
-//! The text of `sandlot explain`.
+//! `sandlot explain`.
+
+use std::io::{self, Write};
 
 use sandlot_core::model::Outcome;
 use sandlot_core::record::{ProcessRecord, Record};
-use sandlot_core::report::advice;
+use sandlot_core::report::{SandboxReport, advice};
 use sandlot_core::report::words::{self, brief, cores, size, span, visible};
 
+use super::locate::Target;
 use super::{chart, table};
 
 /// `--json` has the rest.
@@ -13,7 +16,25 @@ const MOST_DENIALS: usize = 10;
 const STDERR_LINES: usize = 5;
 const LINE_LENGTH: usize = 160;
 
-pub fn lines(record: &Record) -> Vec<String> {
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(flatten)]
+    target: Target,
+    /// Print the sandbox as the run report has it
+    #[arg(long)]
+    json: bool,
+}
+
+pub async fn run(args: Args) -> anyhow::Result<()> {
+    let record = args.target.locate().await?.record;
+    let text = match args.json {
+        true => serde_json::to_string_pretty(&SandboxReport::from(&record))?,
+        false => lines(&record).join("\n"),
+    };
+    Ok(writeln!(io::stdout(), "{text}")?)
+}
+
+fn lines(record: &Record) -> Vec<String> {
     let name = record.labels.name.as_ref().map(|name| format!(" ({name})"));
     let id = &record.id;
     let name = name.unwrap_or_default();

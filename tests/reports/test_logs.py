@@ -102,7 +102,9 @@ def test_commands_find_a_run_in_another_terminal(host, options):
         print(sb.object_id, flush=True)
         sb.wait(raise_on_termination=False)
     """
-    command = host.command("run", *options, "--", sys.executable, host.write("p.py", program), BUSYBOX)
+    command = host.command(
+        "run", *options, "--", sys.executable, host.write("p.py", program), BUSYBOX
+    )
     with subprocess.Popen(command, env=host.env, stdout=subprocess.PIPE, text=True) as run:
         try:
             sandbox_id = run.stdout.readline().strip()

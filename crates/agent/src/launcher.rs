@@ -158,6 +158,7 @@ fn dispatch(socket: OwnedFd, job: Job, descriptors: Vec<OwnedFd>) {
             inner_guards,
         } => _ = reply(&socket, worker::unmount(mount, &inner_guards, descriptors)),
         Job::Export { path } => _ = reply(&socket, worker::export(&socket, &path, descriptors)),
+        Job::ListProcesses => _ = reply(&socket, worker::list_processes(&socket, descriptors)),
         Job::MountDisk { path, bytes } => {
             reply(&socket, worker::mount_disk(&path, bytes, descriptors));
         }

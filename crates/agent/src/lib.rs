@@ -11,6 +11,7 @@ mod failure;
 mod init;
 mod intercept;
 pub mod launcher;
+pub mod process_list;
 pub mod protocol;
 pub mod tool;
 mod worker;

@@ -30,6 +30,8 @@ pub enum Job {
     },
     /// Carries the container's mount and user namespace, and where the archive goes.
     Export { path: PathBuf },
+    /// Carries the pidfd of a container's init. Answers its processes.
+    ListProcesses,
     /// Mounts where all later jobs see it: the mount that it carries, or else a tmpfs of that size.
     MountDisk { path: PathBuf, bytes: u64 },
     /// Opens one that may change the network namespace which the job carries, or else a new one.
@@ -44,6 +46,7 @@ impl Job {
             Self::Mount(_) => "mount",
             Self::Unmount { .. } => "unmount",
             Self::Export { .. } => "export",
+            Self::ListProcesses => "list processes",
             Self::MountDisk { .. } => "mount disk",
             Self::OpenRouteSocket => "open route socket",
         }

@@ -2,7 +2,7 @@
 
 use std::fs::File;
 use std::io::{self, BufWriter, Write};
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsFd, OwnedFd};
 use std::path::Path;
 
 use nix::mount::MsFlags;
@@ -15,6 +15,7 @@ use crate::container::overlay::Stage;
 use crate::container::top_layer::TopLayer;
 use crate::container::{attach, confine, mounts};
 use crate::failure::{Result, Step};
+use crate::process_list::{self, ListedProcess};
 use crate::protocol::{Attached, MountId, MountJob, SocketKind};
 use crate::{channel, init};
 
@@ -82,6 +83,13 @@ pub fn export(daemon: &OwnedFd, path: &Path, descriptors: Vec<OwnedFd>) -> Resul
     let outcome = sandlot_tree::pack(path, &mut archive);
     archive.flush().step("writing the archive")?;
     Ok(outcome)
+}
+
+/// A user's daemon may not read what /proc has on processes of its subordinate ids.
+pub fn list_processes(daemon: &OwnedFd, descriptors: Vec<OwnedFd>) -> Result<Vec<ListedProcess>> {
+    let [init] = channel::exactly(descriptors).step("reading the job")?;
+    exit_when_abandoned(daemon)?;
+    Ok(process_list::list(init.as_fd()))
 }
 
 pub fn mount_disk(path: &Path, bytes: u64, mut descriptors: Vec<OwnedFd>) -> Result<()> {

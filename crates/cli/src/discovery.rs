@@ -111,7 +111,8 @@ impl Address {
     pub fn of(home: &Path, daemon_id: &str) -> Option<Self> {
         let contents = fs::read(sandlot_home::daemon_folder(home, daemon_id).join(ADDRESS)).ok()?;
         let address: Self = serde_json::from_slice(&contents).ok()?;
-        (address.version == FORMAT_VERSION && sandlot_home::is_alive(home, daemon_id)).then_some(address)
+        (address.version == FORMAT_VERSION && sandlot_home::is_alive(home, daemon_id))
+            .then_some(address)
     }
 
     pub fn all(home: &Path) -> impl Iterator<Item = Self> {

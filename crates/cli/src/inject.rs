@@ -7,8 +7,8 @@ use std::time::Duration;
 use anyhow::Context;
 use sandlot_core::faults;
 use sandlot_core::model::Reason;
-use sandlot_core::report::words;
 use sandlot_core::records::RecordFilter;
+use sandlot_core::report::words;
 use sandlot_proto::control::*;
 
 use crate::control::Control;
@@ -84,7 +84,10 @@ pub async fn kill(args: Kill) -> anyhow::Result<()> {
         running_only: true,
         ..RecordFilter::default()
     };
-    let daemon = match locate::newest(&home, filter).await?.and_then(|it| it.daemon) {
+    let daemon = match locate::newest(&home, filter)
+        .await?
+        .and_then(|it| it.daemon)
+    {
         Some(owner) => owner,
         None => Control::find(&home)?,
     };

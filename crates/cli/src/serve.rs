@@ -30,7 +30,8 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
     let home = config.home.clone();
     let daemon = Daemon::start(config, args.listen).await?;
 
-    let serve_file = Address::publish(&daemon).and_then(|()| ServeFile::publish(&home, daemon.env()));
+    let serve_file =
+        Address::publish(&daemon).and_then(|()| ServeFile::publish(&home, daemon.env()));
     if serve_file.is_ok() {
         tracing::info!("serving on {}", daemon.url());
         tracing::info!("point a shell at it with: eval \"$(sandlot env)\"");

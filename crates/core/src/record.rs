@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 
 pub use sandlot_net::Attempt;
 use sandlot_parity::Difference;
+pub use sandlot_runtime::Waiting;
 use serde::{Deserialize, Serialize};
 
 use crate::clock::unix_time;
@@ -90,9 +91,18 @@ impl Record {
 
     /// Main processes first, and then the commands, oldest first.
     pub fn processes(&self) -> impl Iterator<Item = (Source, &ProcessRecord)> {
-        let sidecars = self.sidecars.iter().map(|it| (Source::Sidecar(it.id.clone()), &it.main));
-        let commands = self.execs.iter().filter_map(|it| Some((Source::Command(it.number?), it)));
-        [(Source::Main, &self.main)].into_iter().chain(sidecars).chain(commands)
+        let sidecars = self
+            .sidecars
+            .iter()
+            .map(|it| (Source::Sidecar(it.id.clone()), &it.main));
+        let commands = self
+            .execs
+            .iter()
+            .filter_map(|it| Some((Source::Command(it.number?), it)));
+        [(Source::Main, &self.main)]
+            .into_iter()
+            .chain(sidecars)
+            .chain(commands)
     }
 
     /// Older execs and calls of `sb.filesystem` that the record no longer lists.
@@ -106,15 +116,18 @@ impl Record {
         attempts.filter(|attempt| !attempt.allowed)
     }
 
+    /// Whether its CPU limit has held it back for long enough to be worth a change.
+    pub fn is_throttled(&self) -> bool {
+        self.definition.resources.cpu_limit.is_some() && self.history.usage.throttled_seconds >= 0.5
+    }
+
     /// Nothing here stopped it, but on Modal a crowded host might have.
     pub(crate) fn survived_over_its_request(&self) -> bool {
-        use Reason::{MemoryContention, MemoryLimit, MemoryThrashing};
-        let reason = self.status.result().map(|ending| ending.reason);
         self.history.usage.peak_memory_bytes > self.definition.resources.memory_reserved()
-            && !matches!(
-                reason,
-                Some(MemoryLimit | MemoryContention | MemoryThrashing)
-            )
+            && !self
+                .status
+                .result()
+                .is_some_and(|ending| ending.reason.is_for_memory())
     }
 }
 
@@ -134,6 +147,8 @@ pub struct History {
     pub raised_inputs: u64,
     /// How much its kept output took on the disk when it was last saved.
     pub kept_output_bytes: u64,
+    /// Largest first: at a memory kill, or else when it was last near its limit.
+    pub largest: Vec<LargeProcess>,
     pub connections: Vec<Attempt>,
     /// The image's id, or why there is none.
     pub exit_snapshot: Option<Result<String, String>>,
@@ -188,11 +203,25 @@ pub struct ProcessRecord {
     pub stdin_bytes: u64,
     pub stdout: OutputRecord,
     pub stderr: OutputRecord,
+    /// Its processes when it timed out, was cut off, left a child behind, or was last looked at.
+    #[serde(default)]
+    pub tree: Vec<TreeEntry>,
+    /// The kernel killed one of its processes for want of memory.
+    #[serde(default)]
+    pub ran_out_of_memory: bool,
 }
 
 impl ProcessRecord {
+    /// Whether a child kept one of its streams open after its exit.
+    pub fn has_held_stream(&self) -> bool {
+        self.stdout.held_open || self.stderr.held_open
+    }
+
     pub fn streams(&self) -> [(Stream, &OutputRecord); 2] {
-        [(Stream::Stdout, &self.stdout), (Stream::Stderr, &self.stderr)]
+        [
+            (Stream::Stdout, &self.stdout),
+            (Stream::Stderr, &self.stderr),
+        ]
     }
 
     pub fn is_filesystem_call(&self) -> bool {
@@ -212,4 +241,30 @@ pub struct OutputRecord {
     /// Another process kept it open after the command had exited.
     #[serde(default)]
     pub held_open: bool,
+}
+
+/// One of a command's processes. Each comes just before its children.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct TreeEntry {
+    pub pid: i32,
+    pub depth: usize,
+    pub command: String,
+    pub waiting: Option<Waiting>,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct LargeProcess {
+    pub pid: i32,
+    pub command: String,
+    pub memory_bytes: u64,
+    /// The number of the command that it belongs to.
+    pub exec: Option<u64>,
+    /// It was gone before it could be measured.
+    pub is_estimate: bool,
+}
+
+impl LargeProcess {
+    pub(crate) fn is_same_as(&self, other: &Self) -> bool {
+        (self.pid, self.exec) == (other.pid, other.exec)
+    }
 }

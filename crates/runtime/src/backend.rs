@@ -71,6 +71,11 @@ impl RuntimeOptions {
 }
 
 impl Backend {
+    /// Whether the workload's processes are the host's too.
+    pub(crate) fn shows_processes(self) -> bool {
+        self == Self::Container
+    }
+
     /// As reports show it.
     pub fn name(self) -> &'static str {
         match self {

@@ -144,6 +144,20 @@ impl Container {
         process::spawn(&self.0.init, process).await
     }
 
+    /// Its processes but for init. `None` on a back end whose processes the host cannot see.
+    pub async fn processes(&self) -> Option<Vec<crate::ListedProcess>> {
+        let pidfd = self
+            .0
+            .init
+            .pidfd()
+            .ok()
+            .filter(|_| self.0.sandbox.backend.shows_processes())?;
+        self.launcher()
+            .run(Job::ListProcesses, vec![pidfd])
+            .await
+            .ok()
+    }
+
     /// Returns when no process of the container is left.
     pub async fn gone(&self) {
         self.0.init.gone.cancelled().await;

@@ -82,6 +82,10 @@ impl Init {
         self.waiters.lock().as_mut()?.by_id.remove(&id)
     }
 
+    pub fn pidfd(&self) -> std::io::Result<OwnedFd> {
+        self.pidfd.get_ref().try_clone()
+    }
+
     pub fn start_kill(&self) {
         if pidfd_send_signal(&self.pidfd, Signal::KILL).is_err() {
             self.channel.hang_up();

@@ -39,6 +39,7 @@ pub use identity::Identity;
 pub use process::{Process, ProcessHandle, SpawnError};
 pub use sandbox::Sandbox;
 pub use sandlot_agent::DEFAULT_PATH;
+pub use sandlot_agent::process_list::{ListedProcess, Waiting};
 pub use sandlot_agent::protocol::{Exit, ProcessSpec, TerminalSize};
 pub use spec::{ContainerSpec, Limit, Limits, Mount, SandboxSpec, SidecarNetwork};
 pub use tree_jobs::TreeJobs;

@@ -66,6 +66,11 @@ pub struct ProcessHandle {
 }
 
 impl ProcessHandle {
+    /// As the container sees it.
+    pub fn pid(&self) -> i32 {
+        self.pid
+    }
+
     pub async fn wait(&self) -> Exit {
         let mut exit = self.exit.clone();
         let reported = exit.wait_for(Option::is_some).await;

@@ -22,6 +22,7 @@ pub(crate) fn register(rpcs: &mut Rpcs) {
     rpcs.unary(Control, &["ClearFaults"], clear_faults);
     rpcs.unary(Control, &["Kill"], kill);
     rpcs.server_streaming(Control, &["ListRecords"], list_records);
+    rpcs.unary(Control, &["Inspect"], inspect);
     rpcs.unary(Control, &["GetOutput"], get_output);
     rpcs.unary(Control, &["GetDashboard"], get_dashboard);
 }
@@ -89,6 +90,12 @@ async fn list_records(
             Ok::<_, Error>(StoredRecord { json })
         });
     Ok(records.err_into())
+}
+
+async fn inspect(call: Call, request: SandboxRequest) -> RpcResult<StoredRecord> {
+    let record = call.core().sandboxes().inspect(&request.sandbox_id).await?;
+    let json = serde_json::to_vec(&record).map_err(Error::from)?.into();
+    Ok(StoredRecord { json })
 }
 
 async fn get_output(call: Call, request: SandboxRequest) -> RpcResult<GetOutputResponse> {

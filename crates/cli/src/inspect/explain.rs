@@ -2,18 +2,19 @@
 
 use std::io::{self, Write};
 
-use sandlot_core::model::Outcome;
-use sandlot_core::record::{ProcessRecord, Record};
-use sandlot_core::report::{SandboxReport, advice};
+use sandlot_core::model::{Outcome, Source};
+use sandlot_core::record::{LargeProcess, ProcessRecord, Record, TreeEntry, Waiting};
 use sandlot_core::report::words::{self, brief, cores, size, span, visible};
+use sandlot_core::report::{SandboxReport, advice};
+use sandlot_proto::control::{SandboxRequest, StoredRecord};
 
-use super::locate::Target;
+use super::locate::{Located, Target};
 use super::{chart, table};
 
 /// `--json` has the rest.
-const MOST_COMMANDS: usize = 20;
+const MOST_COMMANDS: u64 = 20;
 const MOST_DENIALS: usize = 10;
-const STDERR_LINES: usize = 5;
+const OUTPUT_LINES: usize = 5;
 const LINE_LENGTH: usize = 160;
 
 #[derive(clap::Args)]
@@ -26,7 +27,16 @@ pub struct Args {
 }
 
 pub async fn run(args: Args) -> anyhow::Result<()> {
-    let record = args.target.locate().await?.record;
+    let Located {
+        mut record, daemon, ..
+    } = args.target.locate().await?;
+    if let Some(daemon) = daemon.filter(|_| record.status.result().is_none()) {
+        let sandbox_id = record.id.to_string();
+        let StoredRecord { json } = daemon
+            .call("Inspect", SandboxRequest { sandbox_id })
+            .await?;
+        record = serde_json::from_slice(&json)?;
+    }
     let text = match args.json {
         true => serde_json::to_string_pretty(&SandboxReport::from(&record))?,
         false => lines(&record).join("\n"),
@@ -47,6 +57,7 @@ fn lines(record: &Record) -> Vec<String> {
     lines.extend(table::lines(&facts(record)));
     for (title, body) in [
         ("Commands", commands(record)),
+        ("Largest processes", largest(record)),
         ("Denied connections", denials(record)),
         ("What to change", advice(record)),
     ] {
@@ -128,6 +139,7 @@ fn memory(record: &Record) -> Vec<String> {
         .max()
         .unwrap_or(0);
     let mut rows = Vec::from(figures.map(|(label, bytes)| match bytes {
+        Some(0) if label == "peak" => [label.into(), words::peak_memory(record), String::new()],
         Some(bytes) => [label.into(), size(bytes), chart::bar(bytes, most)],
         None => [label.into(), "none".into(), String::new()],
     }));
@@ -148,50 +160,96 @@ fn cpu(record: &Record) -> String {
 }
 
 fn commands(record: &Record) -> Vec<String> {
-    let execs: Vec<_> = record.commands().collect();
-    let hidden = execs.len().saturating_sub(MOST_COMMANDS);
-    let main = Some(&record.main).filter(|main| !main.argv.is_empty());
-    let shown: Vec<_> = main
-        .into_iter()
-        .chain(execs[hidden..].iter().copied())
-        .collect();
-    let row = |process: &&ProcessRecord| {
-        let when = if std::ptr::eq(*process, &record.main) {
-            "main".into()
-        } else {
-            format!("+{}", span(process.received_at - record.created_at))
+    let latest = record.history.command_count.saturating_sub(MOST_COMMANDS);
+    // One that hangs or was killed matters, however many have come after it.
+    let is_notable = |it: &ProcessRecord| it.ran_out_of_memory || !it.tree.is_empty();
+    let is_shown = |(source, process): &(Source, &ProcessRecord)| match source {
+        Source::Command(number) => *number > latest || is_notable(process),
+        _ => !process.argv.is_empty(),
+    };
+    let shown: Vec<_> = record.processes().filter(is_shown).collect();
+    let row = |(source, process): &(Source, &ProcessRecord)| {
+        let since = span(process.received_at - record.created_at);
+        let when = match source {
+            Source::Main => "main".into(),
+            Source::Sidecar(_) => "sidecar".into(),
+            Source::Command(number) => format!("{number} +{since}"),
         };
-        [
-            when,
-            words::outcome(process),
-            brief(&words::command(process), LINE_LENGTH),
-        ]
+        let command = brief(&words::command(process), LINE_LENGTH);
+        [when, words::outcome(process), command]
     };
     let rows: Vec<_> = shown.iter().map(row).collect();
     let mut lines = Vec::new();
-    if hidden > 0 {
-        let earlier = hidden as u64 + record.execs_omitted();
-        lines.push(format!("({earlier} earlier execs are not shown)"));
+    let listed = shown.iter().filter(|(_, it)| it.number.is_some()).count();
+    if let hidden @ 1.. = record.history.command_count.saturating_sub(listed as u64) {
+        lines.push(format!("({hidden} earlier execs are not shown)"));
     }
-    for (process, line) in shown.iter().zip(table::lines(&rows)) {
+    for ((_, process), line) in shown.iter().zip(table::lines(&rows)) {
         lines.push(line);
-        lines.extend(last_words(process));
+        lines.extend(last_lines(process));
+        lines.extend(tree(record, process));
     }
     lines
 }
 
-fn last_words(process: &ProcessRecord) -> Vec<String> {
-    // Test runners report on stdout, and a terminal has no stderr.
-    let has_failed = matches!(process.outcome, Some(Outcome::Code(1..)));
-    let (name, output) = if has_failed && process.stderr.bytes == 0 {
-        ("stdout", &process.stdout)
-    } else {
-        ("stderr", &process.stderr)
+/// The end of its stderr, and of its stdout where the cause may be there.
+fn last_lines(process: &ProcessRecord) -> Vec<String> {
+    let with_stdout = match process.outcome {
+        // Test runners report on stdout, and a terminal has no stderr.
+        Some(Outcome::Code(1..)) => process.stderr.bytes == 0,
+        Some(Outcome::Code(_)) => process.has_held_stream(),
+        _ => true,
     };
-    let lines = words::lines(&output.end);
-    let last = &lines[lines.len().saturating_sub(STDERR_LINES)..];
-    let show = |line: &String| format!("  {name} | {}", brief(line, LINE_LENGTH));
-    last.iter().map(show).collect()
+    let streams = process
+        .streams()
+        .into_iter()
+        .skip(usize::from(!with_stdout));
+    let lines = streams.flat_map(|(stream, output)| {
+        let lines = words::lines(&output.end);
+        let earlier = lines.len().saturating_sub(OUTPUT_LINES);
+        let last = lines.into_iter().skip(earlier);
+        last.map(move |line| format!("  {stream} | {}", brief(&line, LINE_LENGTH)))
+    });
+    lines.collect()
+}
+
+fn tree(record: &Record, process: &ProcessRecord) -> Vec<String> {
+    let is_asleep = matches!(&process.tree[..], [only] if only.waiting == Some(Waiting::Timer));
+    if process.number.is_none() && is_asleep {
+        return Vec::new();
+    }
+    let row = |entry: &TreeEntry| {
+        let indent = "  ".repeat(entry.depth.min(10));
+        let waiting = entry.waiting.as_ref().map(|it| words::waiting(record, it));
+        [
+            format!("  process {}", entry.pid),
+            format!("{indent}{}", brief(&entry.command, 60)),
+            waiting.unwrap_or_default(),
+        ]
+    };
+    let held = process
+        .has_held_stream()
+        .then(|| "  a background child held its output open".into());
+    let rows: Vec<_> = process.tree.iter().map(row).collect();
+    held.into_iter().chain(table::lines(&rows)).collect()
+}
+
+fn largest(record: &Record) -> Vec<String> {
+    let row = |process: &LargeProcess| {
+        let about = if process.is_estimate { "about " } else { "" };
+        [
+            format!("{about}{}", size(process.memory_bytes)),
+            process
+                .exec
+                .map_or("main".into(), |number| format!("exec {number}")),
+            brief(&process.command, LINE_LENGTH),
+        ]
+    };
+    let rows: Vec<_> = record.history.largest.iter().map(row).collect();
+    match record.status.result() {
+        Some(ending) if !ending.reason.is_for_memory() => Vec::new(),
+        _ => table::lines(&rows).collect(),
+    }
 }
 
 fn denials(record: &Record) -> Vec<String> {

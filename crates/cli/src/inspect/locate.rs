@@ -71,9 +71,17 @@ pub async fn newest(home: &Path, mut filter: RecordFilter) -> anyhow::Result<Opt
     if found.is_empty() {
         let private = of_private_daemons(home, &filter).await.into_iter();
         found.extend(private.map(|(record, daemon)| (record, Some(daemon))));
-        found.extend(stored(home, filter.clone()).await?.try_next().await?.map(|it| (it, None)));
+        found.extend(
+            stored(home, filter.clone())
+                .await?
+                .try_next()
+                .await?
+                .map(|it| (it, None)),
+        );
     }
-    let newest = found.into_iter().max_by(|a, b| a.0.created_at.total_cmp(&b.0.created_at));
+    let newest = found
+        .into_iter()
+        .max_by(|a, b| a.0.created_at.total_cmp(&b.0.created_at));
     let Some((mut record, mut daemon)) = newest else {
         return Ok(None);
     };
@@ -86,7 +94,11 @@ pub async fn newest(home: &Path, mut filter: RecordFilter) -> anyhow::Result<Opt
         }
     }
     let home = home.to_owned();
-    Ok(Some(Located { home, record, daemon }))
+    Ok(Some(Located {
+        home,
+        record,
+        daemon,
+    }))
 }
 
 /// What `ps` lists, newest first: the records of the daemon that the variables name, or of the
@@ -100,7 +112,10 @@ pub async fn list(home: &Path, filter: RecordFilter) -> anyhow::Result<RecordStr
     let private = of_private_daemons(home, &filter).await.into_iter();
     let mut private: Vec<_> = private.map(|(record, _)| record).collect();
     private.sort_by(|a, b| a.created_at.total_cmp(&b.created_at));
-    let stored = stored(home, filter).await?.map_ok(Some).chain(stream::iter([Ok(None)]));
+    let stored = stored(home, filter)
+        .await?
+        .map_ok(Some)
+        .chain(stream::iter([Ok(None)]));
     let merged = stored.map_ok(move |next: Option<Record>| {
         let at = next.as_ref().map_or(0.0, |record| record.created_at);
         let newer = private.split_off(private.partition_point(|it| it.created_at < at));
@@ -126,7 +141,10 @@ async fn ask_briefly(daemon: &Control, filter: &RecordFilter) -> Vec<Record> {
         Ok(Ok(Some(records))) => records.try_collect().await.unwrap_or_default(),
         Ok(_) => Vec::new(),
         Err(_) => {
-            tracing::warn!("the daemon at {} does not answer; is it suspended?", daemon.url());
+            tracing::warn!(
+                "the daemon at {} does not answer; is it suspended?",
+                daemon.url()
+            );
             Vec::new()
         }
     }

@@ -46,7 +46,8 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
         let is_over = match args.exec.map(NonZeroU64::get) {
             None => {
                 let on_record = record.processes().filter(|it| !it.1.argv.is_empty());
-                let mut all: BTreeMap<_, _> = kept.sources().into_iter().map(|it| (it, None)).collect();
+                let mut all: BTreeMap<_, _> =
+                    kept.sources().into_iter().map(|it| (it, None)).collect();
                 all.extend(on_record.map(|(source, process)| (source, Some(process))));
                 for (source, process) in all {
                     printer.print(&kept, &source, process).await?;
@@ -80,10 +81,14 @@ async fn fetch(located: &Located) -> anyhow::Result<(Record, KeptOutput)> {
     let mut failure = None;
     if let Some(daemon) = &located.daemon {
         let sandbox_id = id.to_string();
-        match daemon.call("GetOutput", SandboxRequest { sandbox_id }).await {
+        match daemon
+            .call("GetOutput", SandboxRequest { sandbox_id })
+            .await
+        {
             Ok(GetOutputResponse { record, folder }) => {
                 let record = serde_json::from_slice(&record)?;
-                let kept = KeptOutput::open(OsString::from_vec(folder.into()).into(), &record).await?;
+                let kept =
+                    KeptOutput::open(OsString::from_vec(folder.into()).into(), &record).await?;
                 return Ok((record, kept));
             }
             // It may have stopped since, and left its records in the home.
@@ -95,7 +100,8 @@ async fn fetch(located: &Located) -> anyhow::Result<(Record, KeptOutput)> {
         None => None,
     };
     let Some(record) = stored else {
-        let gone = format!("the record of {id} is gone, as happens when a daemon with --fresh stops");
+        let gone =
+            format!("the record of {id} is gone, as happens when a daemon with --fresh stops");
         return Err(failure.map_or(anyhow::anyhow!("{gone}"), |cause| cause.context(gone)));
     };
     let kept = KeptOutput::open(output::folder(home, id), &record).await?;
@@ -116,7 +122,12 @@ struct Printer {
 }
 
 impl Printer {
-    async fn print(&mut self, kept: &KeptOutput, source: &Source, process: Option<&ProcessRecord>) -> anyhow::Result<()> {
+    async fn print(
+        &mut self,
+        kept: &KeptOutput,
+        source: &Source,
+        process: Option<&ProcessRecord>,
+    ) -> anyhow::Result<()> {
         for stream in [Stream::Stdout, Stream::Stderr] {
             let key = (source.clone(), stream);
             if !self.streams.contains_key(&key) {
@@ -148,7 +159,10 @@ impl Printer {
             Stream::Stderr if self.is_raw => io::stderr().write_all(bytes),
             _ => {
                 let text = words::for_terminal(&decoder.push(bytes).0, self.has_colours);
-                self.is_within_line = text.chars().last().map_or(self.is_within_line, |it| it != '\n');
+                self.is_within_line = text
+                    .chars()
+                    .last()
+                    .map_or(self.is_within_line, |it| it != '\n');
                 io::stdout().write_all(text.as_bytes())
             }
         }
@@ -164,14 +178,28 @@ impl Printer {
             Source::Sidecar(_) => "sidecar".to_owned(),
             Source::Command(number) => format!("exec {number}"),
         };
-        let about = process.map(|it| format!(" ({}): {}", words::outcome(it), words::brief(&words::command(it), 200)));
+        let about = process.map(|it| {
+            format!(
+                " ({}): {}",
+                words::outcome(it),
+                words::brief(&words::command(it), 200)
+            )
+        });
         writeln!(io::stdout(), "==> {name}{}", about.unwrap_or_default())
     }
 
     /// Also ends any colour that the output left on.
     fn end_line(&mut self) -> io::Result<()> {
-        let reset = if self.has_colours && !self.is_raw { "\x1b[0m" } else { "" };
-        let newline = if std::mem::take(&mut self.is_within_line) { "\n" } else { "" };
+        let reset = if self.has_colours && !self.is_raw {
+            "\x1b[0m"
+        } else {
+            ""
+        };
+        let newline = if std::mem::take(&mut self.is_within_line) {
+            "\n"
+        } else {
+            ""
+        };
         write!(io::stdout(), "{reset}{newline}")
     }
 }

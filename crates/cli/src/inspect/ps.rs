@@ -13,7 +13,17 @@ use sandlot_core::report::{SandboxReport, words};
 use super::{locate, table};
 use crate::options::{Home, duration};
 
-const HEADER: [&str; 9] = ["ID", "APP", "NAME", "STATE", "AGE", "PEAK MEMORY", "CPU", "EXIT", "CAUSE"];
+const HEADER: [&str; 9] = [
+    "ID",
+    "APP",
+    "NAME",
+    "STATE",
+    "AGE",
+    "PEAK MEMORY",
+    "CPU",
+    "EXIT",
+    "CAUSE",
+];
 
 #[derive(clap::Args)]
 pub struct Args {

@@ -48,6 +48,13 @@ impl Reason {
         )
     }
 
+    pub fn is_for_memory(self) -> bool {
+        matches!(
+            self,
+            Self::MemoryLimit | Self::MemoryContention | Self::MemoryThrashing
+        )
+    }
+
     pub fn is_error(self) -> bool {
         !matches!(
             self,

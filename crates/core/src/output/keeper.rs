@@ -79,7 +79,10 @@ impl Keeper {
 
     /// What [`Self::keep`] has to do for a process.
     pub fn growth(&self, source: Source, process: &Process) -> impl Iterator<Item = Growth> {
-        let streams = [(Stream::Stdout, &process.stdout), (Stream::Stderr, &process.stderr)];
+        let streams = [
+            (Stream::Stdout, &process.stdout),
+            (Stream::Stderr, &process.stderr),
+        ];
         streams.into_iter().filter_map(move |(stream, spool)| {
             let key = (source.clone(), stream);
             let offset = self.streams.get(&key).map_or(0, |it| it.offset);
@@ -94,7 +97,10 @@ impl Keeper {
     /// Blocks. After a failure, a later call goes on from where this one came to.
     pub fn keep(&mut self, grown: Vec<Growth>) -> io::Result<()> {
         if self.bytes == 0 {
-            DirBuilder::new().recursive(true).mode(0o700).create(&self.folder)?;
+            DirBuilder::new()
+                .recursive(true)
+                .mode(0o700)
+                .create(&self.folder)?;
         }
         // Most commands print little, so their starts share one write.
         let (mut batch, mut reached) = (Vec::new(), Vec::new());
@@ -134,14 +140,18 @@ impl Keeper {
             let Some(to) = growth.chunk(from, length, bounds.chunk, &mut chunk)? else {
                 return Ok(());
             };
-            let last = progress.segments.pop_back_if(|it| from < it.from + bounds.segment);
+            let last = progress
+                .segments
+                .pop_back_if(|it| from < it.from + bounds.segment);
             let mut segment = last.unwrap_or(Segment { from, to, bytes: 0 });
             let written = append(&path(segment.from), &chunk);
             if let Ok(bytes) = written {
                 (segment.to, segment.bytes) = (to, segment.bytes + bytes);
                 (progress.offset, self.bytes) = (to, self.bytes + bytes);
             }
-            progress.segments.extend(Some(segment).filter(|it| it.bytes > 0));
+            progress
+                .segments
+                .extend(Some(segment).filter(|it| it.bytes > 0));
             written?;
         }
     }
@@ -153,7 +163,11 @@ impl Growth {
         // A secret may reach into the chunk from either side.
         let margin = self.mask.longest() as u64;
         for held in self.view.ranges() {
-            let from = from.max(if held.start == 0 { 0 } else { held.start + margin });
+            let from = from.max(if held.start == 0 {
+                0
+            } else {
+                held.start + margin
+            });
             let to = held.end.min(end).min(from + most);
             if from >= to {
                 continue;
@@ -201,7 +215,8 @@ fn append(path: &Path, bytes: &[u8]) -> io::Result<u64> {
     if !bytes.is_empty() {
         let mut file = File::options().append(true).create(true).open(path)?;
         let before = file.metadata()?.len();
-        file.write_all(bytes).inspect_err(|_| drop(file.set_len(before)))?;
+        file.write_all(bytes)
+            .inspect_err(|_| drop(file.set_len(before)))?;
     }
     Ok(bytes.len() as u64)
 }

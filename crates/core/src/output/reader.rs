@@ -89,7 +89,13 @@ impl KeptOutput {
 
     /// About `most` bytes from the offset `from`. Unless that is 0 or a page's `next`, the page may
     /// begin up to 128 KiB before it.
-    pub async fn read(&self, source: &Source, stream: Stream, from: u64, most: usize) -> Result<Page> {
+    pub async fn read(
+        &self,
+        source: &Source,
+        stream: Stream,
+        from: u64,
+        most: usize,
+    ) -> Result<Page> {
         let (streams, key) = (self.streams.clone(), (source.clone(), stream));
         let read = move || read_page(streams.get(&key).map_or(&[], Vec::as_slice), from, most);
         let page = tokio::task::spawn_blocking(read).await?;
@@ -123,7 +129,10 @@ fn read_page(chunks: &[Chunk], mut next: u64, most: usize) -> io::Result<Page> {
             pieces.push(Piece::Dropped(chunk.from - next));
         }
         (next, length) = (chunk.to, length + bytes.len());
-        pieces.push(Piece::Bytes { bytes, at: chunk.at });
+        pieces.push(Piece::Bytes {
+            bytes,
+            at: chunk.at,
+        });
         if length >= most {
             break;
         }
@@ -135,7 +144,11 @@ impl Content {
     fn read(&self) -> io::Result<Vec<u8>> {
         match self {
             Self::InRecord(text) => Ok(text.clone().into()),
-            Self::InFile { path, position, length } => {
+            Self::InFile {
+                path,
+                position,
+                length,
+            } => {
                 let mut bytes = vec![0; *length as usize];
                 File::open(path)?.read_exact_at(&mut bytes, *position)?;
                 Ok(bytes)
@@ -155,24 +168,35 @@ fn scan(folder: &Path) -> io::Result<BTreeMap<(Source, Stream), Vec<Chunk>>> {
         let (mut file, mut line) = (BufReader::new(file), Vec::new());
         loop {
             line.clear();
-            position += (&mut file).take(MAX_HEADER_BYTES).read_until(b'\n', &mut line)? as u64;
+            position += (&mut file)
+                .take(MAX_HEADER_BYTES)
+                .read_until(b'\n', &mut line)? as u64;
             // The last chunk may be half written, or torn by a power cut.
             let header = serde_json::from_slice::<ChunkHeader>(&line).ok();
             let Some(header) = header.filter(|it| position + u64::from(it.length) <= size) else {
                 break;
             };
             let (path, length) = (path.clone(), header.length);
-            streams.entry((header.source, header.stream)).or_default().push(Chunk {
-                from: header.from,
-                to: header.to,
-                at: header.at,
-                content: Content::InFile { path, position, length },
-            });
+            streams
+                .entry((header.source, header.stream))
+                .or_default()
+                .push(Chunk {
+                    from: header.from,
+                    to: header.to,
+                    at: header.at,
+                    content: Content::InFile {
+                        path,
+                        position,
+                        length,
+                    },
+                });
             file.seek_relative(length.into())?;
             position += u64::from(length);
         }
     }
-    streams.values_mut().for_each(|chunks| chunks.sort_by_key(|chunk| chunk.from));
+    streams
+        .values_mut()
+        .for_each(|chunks| chunks.sort_by_key(|chunk| chunk.from));
     Ok(streams)
 }
 

@@ -54,7 +54,10 @@ fn block_on<T>(work: impl Future<Output = T>) -> T {
 #[tokio::test]
 async fn a_torn_last_chunk_hides_nothing_before_it() {
     let (_, home) = kept(&[b"first ", b"second"], SMALL).await;
-    let file = std::fs::File::options().write(true).open(home.path().join("kept/starts")).unwrap();
+    let file = std::fs::File::options()
+        .write(true)
+        .open(home.path().join("kept/starts"))
+        .unwrap();
     for _ in 0..20 {
         file.set_len(file.metadata().unwrap().len() - 1).unwrap();
         assert_eq!(read_back(home.path()), b"first ");
@@ -63,7 +66,10 @@ async fn a_torn_last_chunk_hides_nothing_before_it() {
 
 #[tokio::test]
 async fn a_sandbox_past_its_bound_keeps_no_more() {
-    let bounds = Bounds { sandbox: 1, ..SMALL };
+    let bounds = Bounds {
+        sandbox: 1,
+        ..SMALL
+    };
     assert_eq!(kept(&[b"kept", b"not"], bounds).await.0, b"kept");
 }
 

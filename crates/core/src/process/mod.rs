@@ -4,23 +4,24 @@ mod pump;
 mod spool;
 mod stdin;
 
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
+use parking_lot::Mutex;
 use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 
 use self::pump::{Tap, pump};
-pub(crate) use self::spool::{SpoolSpace, SpoolView, Writer};
 pub use self::spool::{Reader, Spool};
+pub(crate) use self::spool::{SpoolSpace, SpoolView, Writer};
 use self::stdin::{Stdin, WriteError};
 use crate::clock::unix_time;
 use crate::ids::ExecId;
 use crate::logs::{Logs, Origin};
 use crate::mask::Mask;
 use crate::model::{Outcome, Stream, is_filesystem_call};
-use crate::record::ProcessRecord;
+use crate::record::{ProcessRecord, TreeEntry};
 use crate::{Error, Result};
 
 /// How long a write that nobody reads waits for the exit that explains it.
@@ -45,6 +46,7 @@ pub(crate) struct Revision {
     waited: bool,
     stdin_bytes: u64,
     streams: [(u64, bool, bool); 2],
+    diagnosis: u32,
 }
 
 #[derive(Default, Clone, Copy, PartialEq)]
@@ -76,6 +78,16 @@ pub struct Process {
     progress: watch::Sender<Progress>,
     waited: AtomicBool,
     cut: CancellationToken,
+    /// Its pid, and the inodes of its output's pipes.
+    identity: OnceLock<(i32, Vec<u64>)>,
+    diagnosis: Mutex<Diagnosis>,
+}
+
+#[derive(Default)]
+struct Diagnosis {
+    tree: Vec<TreeEntry>,
+    ran_out_of_memory: bool,
+    changes: u32,
 }
 
 impl Process {
@@ -114,6 +126,8 @@ impl Process {
             progress: watch::Sender::default(),
             waited: AtomicBool::new(false),
             cut: CancellationToken::new(),
+            identity: OnceLock::new(),
+            diagnosis: Mutex::default(),
         }
     }
 
@@ -148,6 +162,10 @@ impl Process {
         spawned: sandlot_runtime::Process,
         sinks: Sinks,
     ) -> impl Future<Output = Result<()>> + use<> {
+        let pipes = [&spawned.stdout].into_iter().chain(&spawned.stderr);
+        let inodes = pipes.filter_map(|pipe| Some(rustix::fs::fstat(pipe).ok()?.st_ino));
+        self.identity
+            .get_or_init(|| (spawned.handle.pid(), inodes.collect()));
         let connected = self.stdin.connect(spawned.stdin, spawned.stderr.is_none());
         for (spool, capture) in [(&self.stdout, sinks.stdout), (&self.stderr, sinks.stderr)] {
             if capture == Capture::Discard {
@@ -211,6 +229,9 @@ impl Process {
     /// Does nothing if it has an outcome already.
     pub(crate) fn finish(&self, outcome: Outcome) {
         self.stdin.disconnect();
+        if !matches!(outcome, Outcome::TimedOut | Outcome::Interrupted) {
+            self.diagnosis.lock().tree.clear();
+        }
         self.progress
             .send_modify(|progress| progress.end = progress.end.or(Some((unix_time(), outcome))));
     }
@@ -310,12 +331,44 @@ impl Process {
         self.stdout.mark_held_if_open() | self.stderr.mark_held_if_open()
     }
 
-    /// Waits until either stream has grown.
-    pub(crate) async fn more_output(&self) {
-        tokio::select! {
-            () = self.stdout.growth() => {}
-            () = self.stderr.growth() => {}
+    /// Waits until either stream has grown since this call.
+    pub(crate) fn more_output(&self) -> impl Future<Output = ()> {
+        let (stdout, stderr) = (self.stdout.growth(), self.stderr.growth());
+        async {
+            tokio::select! {
+                () = stdout => {}
+                () = stderr => {}
+            }
         }
+    }
+
+    pub(crate) fn has_held_stream(&self) -> bool {
+        self.stdout.is_held() || self.stderr.is_held()
+    }
+
+    /// Its pid and the inodes of its output's pipes, once it has started.
+    pub(crate) fn identity(&self) -> Option<(i32, &[u64])> {
+        self.identity.get().map(|(pid, pipes)| (*pid, &pipes[..]))
+    }
+
+    /// The name of the sidecar that it runs in.
+    pub(crate) fn container(&self) -> Option<&str> {
+        self.container.as_deref()
+    }
+
+    pub(crate) fn mentions(&self, word: &str) -> bool {
+        self.argv.iter().any(|argument| argument.contains(word))
+    }
+
+    pub(crate) fn set_tree(&self, tree: Vec<TreeEntry>) {
+        let mut diagnosis = self.diagnosis.lock();
+        (diagnosis.tree, diagnosis.changes) = (tree, diagnosis.changes.wrapping_add(1));
+    }
+
+    pub(crate) fn mark_out_of_memory(&self) {
+        let mut diagnosis = self.diagnosis.lock();
+        (diagnosis.ran_out_of_memory, diagnosis.changes) =
+            (true, diagnosis.changes.wrapping_add(1));
     }
 
     pub(crate) fn revision(&self) -> Revision {
@@ -323,6 +376,7 @@ impl Process {
             progress: *self.progress.borrow(),
             waited: self.waited.load(Ordering::Relaxed),
             stdin_bytes: self.stdin.status().0,
+            diagnosis: self.diagnosis.lock().changes,
             streams: [self.stdout.revision(), self.stderr.revision()],
         }
     }
@@ -331,7 +385,10 @@ impl Process {
         // What `sb.filesystem` prints is the contents of files.
         let mask = (!self.is_filesystem_call()).then_some(&*self.mask);
         let progress = *self.progress.borrow();
+        let diagnosis = self.diagnosis.lock();
         ProcessRecord {
+            tree: diagnosis.tree.clone(),
+            ran_out_of_memory: diagnosis.ran_out_of_memory,
             id: self.id.clone(),
             number: self.number,
             argv: self.argv.clone(),

@@ -150,9 +150,14 @@ impl Spool {
         is_open
     }
 
-    pub(super) async fn growth(&self) {
+    /// Whether it is open still, though its command has exited.
+    pub(super) fn is_held(&self) -> bool {
+        self.was_held_open.load(Ordering::Relaxed) && !self.state.borrow().closed
+    }
+
+    pub(super) fn growth(&self) -> impl Future<Output = ()> {
         let (length, mut updates) = (self.bytes(), self.state.subscribe());
-        drop(updates.wait_for(|state| state.length > length).await);
+        async move { drop(updates.wait_for(|state| state.length > length).await) }
     }
 
     /// The parts of its record that can change.
@@ -215,7 +220,10 @@ impl SpoolView {
     /// `range` must lie within one of those. Blocks.
     pub fn read(&self, range: Range<u64>) -> io::Result<Vec<u8>> {
         let length = (range.end - range.start) as usize;
-        if let Some(skipped) = range.start.checked_sub(self.length - self.tail.len() as u64) {
+        if let Some(skipped) = range
+            .start
+            .checked_sub(self.length - self.tail.len() as u64)
+        {
             return Ok(self.tail[skipped as usize..][..length].to_vec());
         }
         let in_head = self.head.iter().skip(range.start as usize).take(length);
@@ -258,7 +266,11 @@ impl Writer {
 
     /// Keeps the start in a space of its own, and of the rest only the tail.
     pub fn for_record(mut self) -> Self {
-        self.space = SpoolSpace::new(self.space.folder.clone(), u64::MAX, self.space.dirty.clone());
+        self.space = SpoolSpace::new(
+            self.space.folder.clone(),
+            u64::MAX,
+            self.space.dirty.clone(),
+        );
         self.most_in_file = FOR_RECORD;
         self
     }

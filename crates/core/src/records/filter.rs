@@ -68,7 +68,10 @@ impl RecordFilter {
             ("failed", self.failed_only),
             ("failed OR denied OR raised", self.troubled_only),
             ("role != 'build_step'", hides_build_steps),
-            ("role != 'build_step' OR NOT ended", self.with_running_build_steps),
+            (
+                "role != 'build_step' OR NOT ended",
+                self.with_running_build_steps,
+            ),
         ] {
             if applies {
                 require(condition, &[]);

@@ -146,7 +146,10 @@ impl Records {
                 Ok(Some((stream::iter(page.records).map(Ok), next)))
             }
         };
-        stream::try_unfold(Some(first), read).try_flatten().take(most as usize).boxed()
+        stream::try_unfold(Some(first), read)
+            .try_flatten()
+            .take(most as usize)
+            .boxed()
     }
 
     /// The most frequent state first. The filter's limit does not apply.
@@ -204,7 +207,9 @@ impl Records {
             Vec::from_iter(ids.iter().map(remove).filter_map(Result::err)).pop()
         };
         let failure = tokio::task::spawn_blocking(remove).await?;
-        failure.map_or(Ok(()), |error| Err(Error::during("removing old output")(error)))
+        failure.map_or(Ok(()), |error| {
+            Err(Error::during("removing old output")(error))
+        })
     }
 }
 

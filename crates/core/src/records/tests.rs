@@ -149,7 +149,10 @@ async fn pruning_takes_the_old_and_the_surplus_but_nothing_that_runs() {
 async fn the_oldest_output_makes_room_but_not_that_of_a_running_sandbox() {
     let (_home, records, model) = migrated().await;
     for number in 1..=4 {
-        add(&records, &model, number, |it| it.history.kept_output_bytes = 1 << 20).await;
+        add(&records, &model, number, |it| {
+            it.history.kept_output_bytes = 1 << 20
+        })
+        .await;
     }
     execute(&records, "UPDATE records SET ended = 0 WHERE id = 'sb-1'").await;
     let prune = || records.reader.call(|db| rows::prune_output(db, 5 << 19));

@@ -4,7 +4,7 @@ use std::fmt;
 
 use serde::Serialize;
 
-use super::words::{brief, command, destination, size};
+use super::words::{destination, quoted, size};
 use crate::model::Outcome;
 use crate::record::{OutputRecord, ProcessRecord, Record};
 
@@ -86,7 +86,7 @@ fn differs(record: &Record) -> Option<String> {
 }
 
 fn held_open(record: &Record) -> Option<String> {
-    let is_held = |exec: &&ProcessRecord| exec.stdout.held_open || exec.stderr.held_open;
+    let is_held = |exec: &&ProcessRecord| exec.has_held_stream();
     let commands = first_of(record.commands().filter(is_held), quoted)?;
     Some(format!(
         "A background child held the output of {commands} open after its exit, so a read() waits for that child."
@@ -127,10 +127,6 @@ fn unread(record: &Record) -> Option<String> {
 fn stand_in(record: &Record) -> Option<String> {
     let sentences = &record.definition.stand_ins;
     (!sentences.is_empty()).then(|| sentences.join(" "))
-}
-
-fn quoted(exec: &ProcessRecord) -> String {
-    format!("`{}`", brief(&command(exec), 50))
 }
 
 fn first_of<T>(mut all: impl Iterator<Item = T>, show: impl Fn(T) -> String) -> Option<String> {

@@ -1,9 +1,10 @@
 //! Figures and users' text, as the terminal and the dashboard show them.
 
+use std::net::SocketAddr;
 use std::time::{Duration, SystemTime};
 
 use crate::model::Outcome;
-use crate::record::{Attempt, ProcessRecord, Record};
+use crate::record::{Attempt, ProcessRecord, Record, Waiting};
 
 pub fn size(bytes: u64) -> String {
     bytesize::ByteSize(bytes).to_string().replace(".0 ", " ")
@@ -17,7 +18,9 @@ pub fn dropped(bytes: u64) -> String {
 /// A sandbox's peak memory. Without a cgroup there is none to show.
 pub fn peak_memory(record: &Record) -> String {
     match record.history.usage.peak_memory_bytes {
-        0 if record.status.started_at.is_some() && !record.definition.is_measured => "not measured".into(),
+        0 if record.status.started_at.is_some() && !record.definition.is_measured => {
+            "not measured".into()
+        }
         bytes => size(bytes),
     }
 }
@@ -81,9 +84,11 @@ pub fn for_terminal(output: &str, keep_colours: bool) -> String {
     let (mut shown, mut rest) = (String::with_capacity(output.len()), output);
     while let Some(character) = rest.chars().next() {
         let colour = rest.strip_prefix("\x1b[").and_then(|code| {
-            code.trim_start_matches(|it| matches!(it, '0'..='9' | ';' | ':')).strip_prefix('m')
+            code.trim_start_matches(|it| matches!(it, '0'..='9' | ';' | ':'))
+                .strip_prefix('m')
         });
-        let (taken, after) = rest.split_at(colour.map_or(character.len_utf8(), |it| rest.len() - it.len()));
+        let (taken, after) =
+            rest.split_at(colour.map_or(character.len_utf8(), |it| rest.len() - it.len()));
         match character {
             _ if colour.is_some() => shown.push_str(if keep_colours { taken } else { "" }),
             '\r' if after.starts_with('\n') => {}
@@ -100,7 +105,11 @@ pub fn for_terminal(output: &str, keep_colours: bool) -> String {
 /// The recorded end of a stream, line by line.
 pub fn lines(output: &str) -> Vec<String> {
     let line = |line: &str| visible(&line.replace('\t', "    "));
-    for_terminal(output, false).trim_end().lines().map(line).collect()
+    for_terminal(output, false)
+        .trim_end()
+        .lines()
+        .map(line)
+        .collect()
 }
 
 pub fn command(process: &ProcessRecord) -> String {
@@ -120,14 +129,49 @@ pub fn command(process: &ProcessRecord) -> String {
     }
 }
 
+/// The start of its command, for the middle of a sentence.
+pub fn quoted(process: &ProcessRecord) -> String {
+    format!("`{}`", brief(&command(process), 50))
+}
+
 pub fn outcome(process: &ProcessRecord) -> String {
     match process.outcome {
+        _ if process.ran_out_of_memory => "out of memory".into(),
         None => "running".into(),
         Some(Outcome::Code(code)) => format!("exit {code}"),
         Some(Outcome::Signal(signal)) => format!("exit {} (signal {signal})", 128 + signal),
         Some(Outcome::TimedOut) => "timed out".into(),
         Some(Outcome::Interrupted) => "cut off".into(),
     }
+}
+
+/// What one of a command's processes waits for.
+pub fn waiting(record: &Record, waiting: &Waiting) -> String {
+    match waiting {
+        Waiting::Stdin => "waits for stdin, which is still open".into(),
+        Waiting::Connection(address) => {
+            format!("waits for its connection to {}", peer(record, address))
+        }
+        Waiting::Pipe(pid) => format!("waits for a pipe that process {pid} holds open"),
+        Waiting::Client(port) => format!("waits for a client on port {port}"),
+        Waiting::Reader => "waits for room in a full pipe".into(),
+        Waiting::Child => "waits for a child".into(),
+        Waiting::Timer => "sleeps".into(),
+        Waiting::Lock => "waits for a lock or another thread".into(),
+        Waiting::Disk => "waits for the disk".into(),
+        Waiting::Stopped => "is stopped by a signal".into(),
+        Waiting::Cpu if record.is_throttled() => "runs, held back by the CPU limit".into(),
+        Waiting::Cpu => "runs".into(),
+    }
+}
+
+/// An address, with the name that the sandbox looked up to get it.
+pub fn peer(record: &Record, address: &SocketAddr) -> String {
+    let (host, attempts) = (address.ip().to_string(), &record.history.connections);
+    let found = attempts
+        .iter()
+        .find(|it| it.host == host && it.port == address.port());
+    found.map_or_else(|| address.to_string(), destination)
 }
 
 pub fn destination(attempt: &Attempt) -> String {
@@ -182,7 +226,10 @@ mod tests {
         let output = "\x1b[1;31mred\x1b[m\r\n10%\r20%\t\x1b[2J\x1b]0;é\x07";
         let rest = "\n10%\n20%\t\\u{1b}[2J\\u{1b}]0;é\\u{7}";
         assert_eq!(for_terminal(output, false), format!("red{rest}"));
-        assert_eq!(for_terminal(output, true), format!("\x1b[1;31mred\x1b[m{rest}"));
+        assert_eq!(
+            for_terminal(output, true),
+            format!("\x1b[1;31mred\x1b[m{rest}")
+        );
     }
 
     proptest! {

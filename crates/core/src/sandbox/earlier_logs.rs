@@ -47,7 +47,11 @@ async fn of_sandbox(context: &Context, record: &Record) -> Result<Vec<Entry>> {
     let (kept, mut entries) = (KeptOutput::open(folder, record).await?, Vec::new());
     for stream in [Stream::Stdout, Stream::Stderr] {
         let (mut decoder, mut last_at) = (TextPieces::default(), record.created_at);
-        for piece in kept.read(&Source::Main, stream, 0, usize::MAX).await?.pieces {
+        for piece in kept
+            .read(&Source::Main, stream, 0, usize::MAX)
+            .await?
+            .pieces
+        {
             let text = match piece {
                 Piece::Dropped(bytes) => format!("\n{}\n", words::dropped(bytes)),
                 Piece::Bytes { bytes, at } => {

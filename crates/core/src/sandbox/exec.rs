@@ -11,7 +11,7 @@ use tracing::Instrument;
 
 use super::container::{Container, Live, spawn_failure};
 use super::supervisor::{end_if_output_is_lost, outcome_of};
-use super::{ExecSpec, Sandbox};
+use super::{ExecSpec, Sandbox, diagnosis};
 use crate::Result;
 use crate::clock::{Hold, fired};
 use crate::faults::Operation;
@@ -123,6 +123,9 @@ impl Exec {
         let watchdog = async {
             let hold = fired(deadline).await;
             if process.outcome().is_none() {
+                diagnosis::note_tree(&self.container, process).await;
+            }
+            if process.outcome().is_none() {
                 timed_out.store(true, Ordering::Relaxed);
                 handle.signal_group(Signal::KILL.as_raw()).await;
                 process.finished().await;
@@ -176,8 +179,10 @@ impl Exec {
         }
         tokio::time::sleep(DRAIN_TIME).await;
         if !sandbox.is_ending() && process.mark_streams_held() {
+            let grown = process.more_output();
+            diagnosis::note_tree(&self.container, process).await;
             sandbox.recorder.dirty.set();
-            process.more_output().await;
+            grown.await;
             sandbox.note_difference(Difference::StreamEndsWithCommand);
         }
         std::future::pending().await

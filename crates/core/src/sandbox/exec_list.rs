@@ -56,8 +56,8 @@ impl ExecList {
     }
 
     /// With those that the record no longer lists.
-    pub fn all(&self) -> impl Iterator<Item = &Process> {
-        self.entries.iter().map(|entry| &*entry.process)
+    pub fn all(&self) -> impl Iterator<Item = &Arc<Process>> {
+        self.entries.iter().map(|entry| &entry.process)
     }
 
     pub fn records(&self) -> Vec<ProcessRecord> {

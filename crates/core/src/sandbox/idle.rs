@@ -31,6 +31,10 @@ impl Activity {
         self.running_execs.fetch_add(1, Ordering::SeqCst);
     }
 
+    pub fn has_running_execs(&self) -> bool {
+        self.running_execs.load(Ordering::SeqCst) > 0
+    }
+
     pub fn exec_ended(&self) {
         self.touch();
         self.running_execs.fetch_sub(1, Ordering::SeqCst);
@@ -55,8 +59,7 @@ impl Activity {
                         hold = &mut fired => break hold,
                     }
                 };
-                let is_busy =
-                    *connections.borrow() > 0 || self.running_execs.load(Ordering::SeqCst) > 0;
+                let is_busy = *connections.borrow() > 0 || self.has_running_execs();
                 if is_busy {
                     self.touch();
                 }

@@ -7,6 +7,7 @@
 mod container;
 mod context;
 mod create;
+mod diagnosis;
 mod earlier_logs;
 mod exec;
 mod exec_list;

@@ -13,7 +13,7 @@ use crate::ids::{SandboxId, SidecarId};
 use crate::model::{Definition, Labels, Source, Status};
 use crate::output::{self, Keeper};
 use crate::process::Process;
-use crate::record::{Attempt, History, Record, Sample, Usage};
+use crate::record::{Attempt, History, LargeProcess, Record, Sample, Usage};
 use crate::records::Update;
 use crate::{Error, Result};
 
@@ -131,6 +131,21 @@ impl Recorder {
         Ok(contents.execs.add(process))
     }
 
+    pub fn execs_where(&self, is_wanted: impl Fn(&Process) -> bool) -> Vec<Arc<Process>> {
+        let contents = self.contents.lock();
+        contents
+            .execs
+            .all()
+            .filter(|it| is_wanted(it))
+            .cloned()
+            .collect()
+    }
+
+    /// It is stored with the next save, and is no reason for one.
+    pub fn set_largest(&self, largest: Vec<LargeProcess>) {
+        self.contents.lock().history.largest = largest;
+    }
+
     pub fn evict_old_execs(&self) {
         self.contents.lock().execs.evict(unix_time());
     }
@@ -173,6 +188,14 @@ impl Recorder {
         };
         push_thinning(&mut contents.samples, sample);
         sample
+    }
+
+    /// After a memory kill, the last measurement lacks what the killed process had.
+    pub fn raise_last_sample_to_peak(&self) {
+        let contents = &mut *self.contents.lock();
+        if let Some(last) = contents.samples.last_mut() {
+            last.memory_bytes = contents.history.usage.peak_memory_bytes;
+        }
     }
 
     pub fn record(&self, status: Status) -> Record {
@@ -244,15 +267,23 @@ impl Saver<'_> {
 
     async fn keep_output(&mut self) {
         let (recorder, id) = (self.recorder, self.recorder.identity.id.clone());
-        let Some(mut saved) = self.saved.take() else { return };
+        let Some(mut saved) = self.saved.take() else {
+            return;
+        };
         let new = || Keeper::new(output::folder(self.context.records.folder(), &id));
         let keeper = &*saved.output.get_or_insert_with(new);
         let grown: Vec<_> = {
             let contents = recorder.contents.lock();
-            let sidecars = (contents.sidecars.iter()).map(|it| (Source::Sidecar(it.id.clone()), &*it.main));
-            let commands = (contents.execs.all()).filter_map(|it| Some((Source::Command(it.number?), it)));
-            let all = [(Source::Main, &*recorder.main)].into_iter().chain(sidecars).chain(commands);
-            all.flat_map(|(source, process)| keeper.growth(source, process)).collect()
+            let sidecars =
+                (contents.sidecars.iter()).map(|it| (Source::Sidecar(it.id.clone()), &*it.main));
+            let commands =
+                (contents.execs.all()).filter_map(|it| Some((Source::Command(it.number?), &**it)));
+            let all = [(Source::Main, &*recorder.main)]
+                .into_iter()
+                .chain(sidecars)
+                .chain(commands);
+            all.flat_map(|(source, process)| keeper.growth(source, process))
+                .collect()
         };
         if grown.is_empty() {
             self.saved = Some(saved);
@@ -278,7 +309,11 @@ impl Saved {
         let times: Vec<_> = contents.samples.iter().map(|sample| sample.at).collect();
         let mut dropped_samples = std::mem::replace(&mut self.sample_times, times);
         let newest = dropped_samples.last().copied().unwrap_or(0.0);
-        let is_kept = |at: &f64| self.sample_times.binary_search_by(|it| it.total_cmp(at)).is_ok();
+        let is_kept = |at: &f64| {
+            self.sample_times
+                .binary_search_by(|it| it.total_cmp(at))
+                .is_ok()
+        };
         dropped_samples.retain(|at| !is_kept(at));
         let new_samples = contents.samples.iter().filter(|it| it.at > newest);
         let new_samples = new_samples.copied().collect();

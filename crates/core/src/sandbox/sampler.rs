@@ -5,8 +5,8 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-use super::Sandbox;
 use super::container::Live;
+use super::{Sandbox, diagnosis};
 use crate::clock::unix_time;
 
 const SHORTEST_PAUSE: Duration = Duration::from_millis(200);
@@ -40,8 +40,13 @@ pub(super) async fn run(sandbox: &Sandbox, live: &Arc<Live>) {
             recorder.measured(usage, live.attempts());
             sandbox.has_run.send_replace(());
         }
-        let before = std::mem::replace(&mut cpu_seconds, recorder.add_sample().cpu_seconds);
+        let sample = recorder.add_sample();
+        let before = std::mem::replace(&mut cpu_seconds, sample.cpu_seconds);
         let is_busy = cpu_seconds - before > QUIET_CPU_SECONDS;
+        let limit = sandbox.definition().resources.memory_limit;
+        if is_busy && limit.is_some_and(|limit| sample.memory_bytes > limit / 2) {
+            Box::pin(diagnosis::note_largest(sandbox, live)).await;
+        }
         pause = (pause * 2).min(match sandbox.has_run.receiver_count() {
             _ if is_busy => BUSY_PAUSE,
             0 => LONGEST_PAUSE,

@@ -9,11 +9,11 @@ use futures::{StreamExt, TryStreamExt};
 
 use super::recorder::Recorder;
 use super::table::Table;
-use super::{Context, Created, Sandbox, SandboxSpec, create, earlier_logs};
+use super::{Context, Created, Sandbox, SandboxSpec, create, diagnosis, earlier_logs};
 use crate::ids::{self, AppId, SandboxId};
 use crate::logs::Entry;
-use crate::output::{self, KeptOutput};
 use crate::model::{Ending, Lifecycle, Reason, Role};
+use crate::output::{self, KeptOutput};
 use crate::record::Record;
 use crate::records::{RecordFilter, RecordPage, StateCount};
 use crate::store::environment_or_default;
@@ -201,6 +201,17 @@ impl Sandboxes {
         }
         self.context.records.close_orphans().await?;
         self.context.records.get(&id).await
+    }
+
+    /// Like [`Self::record`], with what the processes of its commands are doing now.
+    pub async fn inspect(&self, id: &str) -> Result<Record> {
+        if let Some(sandbox) = self.table.get(&SandboxId::parse(id)) {
+            let live = sandbox.state.borrow().live.clone();
+            if let Some(live) = live.filter(|_| !sandbox.is_ending()) {
+                diagnosis::note_trees(&sandbox, &live).await;
+            }
+        }
+        self.record(id).await
     }
 
     /// A record, and the folder of its output with all that has been printed so far.

@@ -12,7 +12,7 @@ use tracing::Instrument;
 
 use super::container::{Container, ContainerConfig, Live};
 use super::table::Table;
-use super::{BeforeStart, Probe, SNAPSHOT_TTL, Sandbox, files, probe, sampler, until};
+use super::{BeforeStart, Probe, SNAPSHOT_TTL, Sandbox, diagnosis, files, probe, sampler, until};
 use crate::Result;
 use crate::clock::{Hold, fired, unix_time};
 use crate::faults::Plan;
@@ -241,6 +241,12 @@ impl Supervisor {
         if let Some(live) = &self.live {
             sandbox.measure(live).await;
             sandbox.recorder.add_sample();
+            if ending.reason.is_for_memory() && live.runtime.memory_kill_now().is_some() {
+                sandbox.recorder.raise_last_sample_to_peak();
+                diagnosis::note_memory_kill(sandbox, live, ending.victim.as_deref()).await;
+            } else if sandbox.activity.has_running_execs() || ending.reason == Reason::Timeout {
+                diagnosis::note_trees(sandbox, live).await;
+            }
             live.runtime.kill().await;
             live.network.close();
         }

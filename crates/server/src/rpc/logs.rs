@@ -77,7 +77,12 @@ impl Filter {
         Ok(core.sandboxes().earlier_logs(filter).await?)
     }
 
-    async fn between(&self, core: &Core, since: Option<f64>, until: Option<f64>) -> RpcResult<Vec<Arc<Entry>>> {
+    async fn between(
+        &self,
+        core: &Core,
+        since: Option<f64>,
+        until: Option<f64>,
+    ) -> RpcResult<Vec<Arc<Entry>>> {
         let times = since.unwrap_or(0.0)..until.unwrap_or(f64::MAX);
         let mut entries = [self.earlier(core).await?, core.logs().after(0)].concat();
         entries.retain(|entry| times.contains(&entry.at) && self.passes(entry));
@@ -184,16 +189,22 @@ async fn follow(
         }
     };
     let later = stream::try_unfold(Some(after), next);
-    Ok(earlier.chain(later.map_ok(|batches| stream::iter(batches).map(Ok)).try_flatten()))
+    Ok(earlier.chain(
+        later
+            .map_ok(|batches| stream::iter(batches).map(Ok))
+            .try_flatten(),
+    ))
 }
 
 /// The latest, up to the limit.
 async fn fetch(call: Call, request: AppFetchLogsRequest) -> RpcResult<AppFetchLogsResponse> {
-    let entries = filter!(request, source).between(
-        call.core(),
-        decode::time(request.since),
-        decode::time(request.until),
-    ).await?;
+    let entries = filter!(request, source)
+        .between(
+            call.core(),
+            decode::time(request.since),
+            decode::time(request.until),
+        )
+        .await?;
     let surplus = if request.limit == 0 {
         0
     } else {
@@ -210,11 +221,14 @@ async fn fetch(call: Call, request: AppFetchLogsRequest) -> RpcResult<AppFetchLo
 async fn count(call: Call, request: AppCountLogsRequest) -> RpcResult<AppCountLogsResponse> {
     let width = u64::from(request.bucket_secs.max(1));
     let mut buckets = BTreeMap::<u64, LogBucket>::new();
-    for entry in filter!(request, source).between(
-        call.core(),
-        decode::time(request.since),
-        decode::time(request.until),
-    ).await? {
+    for entry in filter!(request, source)
+        .between(
+            call.core(),
+            decode::time(request.since),
+            decode::time(request.until),
+        )
+        .await?
+    {
         let start = entry.at as u64 / width * width;
         let bucket = buckets.entry(start).or_default();
         bucket.bucket_start_at = Some(encode::timestamp(start as f64));

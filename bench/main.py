@@ -27,6 +27,7 @@ ROWS: dict[str, Row] = {
     "run": speed.run_true,
     "stdout": speed.stdout,
     "network": network.throughput,
+    "replay": network.replay,
     "functions": functions.calls,
     "collections": storage.collections,
     "idle": scale.idle,

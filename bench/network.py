@@ -11,6 +11,7 @@ from pathlib import Path
 from frame import Bench, Line, in_turn, milliseconds
 from support import sh, wait_until
 from support.mocks import wait_for_listener
+from support.site import SITE_ADDRESS, Site
 from support.world import PUBLIC, Namespace, World, serving
 
 PORT = 5001
@@ -63,6 +64,31 @@ def throughput(bench: Bench) -> Iterator[Line]:
     }
     ours, theirs = in_turn(runs, forwarded, unit="Gbit/s")
     yield Line("A raw tunnel, one stream", ours, theirs, at_least=1.5)
+
+
+def replay(bench: Bench) -> Iterator[Line]:
+    """The live site is one veth away, so no real network is quicker."""
+    files, mebibytes = bench.size(200, quick=10), bench.size(64, quick=4)
+    world = bench.cleanup.enter_context(World())
+    host = bench.cleanup.enter_context(world.new_host())
+    Site().publish(world)
+    urls = [f"http://{SITE_ADDRESS}/file?{number}" for number in range(files)]
+    download = f"wget -qO /dev/null {' '.join(urls)} http://{SITE_ADDRESS}/large?mib={mebibytes}"
+
+    def timer(*options: object) -> Callable[[], float]:
+        daemon = world.serve(host, *options)
+        sandbox = daemon.create()
+        return lambda: milliseconds(lambda: sh(sandbox, download))
+
+    recording = timer("--record", host.folder / "recording")
+    recording()
+    rivals = {"replayed": timer("--replay", host.folder / "recording"), "live": timer()}
+    # A mock makes the daemon ready to decrypt, which other traffic must not pay for.
+    rivals["with --mock"] = timer("--mock", "api.example.com=1")
+    replayed, live, beside_mock = in_turn(bench.size(7, quick=1), rivals)
+    work = f"{files} small downloads and one of {mebibytes} MiB"
+    yield Line(f"{work}, replayed", replayed, live, at_most=1)
+    yield Line(f"{work}, beside a mock of another host", beside_mock, live, at_most=1.1)
 
 
 def _drain(connection: socket.socket, mebibytes: int) -> None:

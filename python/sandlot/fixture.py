@@ -24,6 +24,7 @@ class Sandlot:
     def __init__(self, daemon: Daemon, tenure: Tenure) -> None:
         self._daemon = daemon
         self._tenure = tenure
+        self._has_mocks = False
 
     @property
     def gateway_url(self) -> str:
@@ -40,6 +41,20 @@ class Sandlot:
     def clear_faults(self) -> None:
         """Remove the rules that this test has added."""
         self._daemon.reset_faults()
+
+    def mock(self, name: str, port: int) -> None:
+        """Answer for a host name from this port of 127.0.0.1, until the end of this test.
+
+        Call it before creating the sandbox, which is given the certificate to trust as it starts.
+        """
+        self._daemon.command("mock", "add", "--", f"{name}={port}")
+        self._has_mocks = True
+
+    def clear_mocks(self) -> None:
+        """Remove the mocks that this test has added."""
+        if self._has_mocks:
+            self._daemon.command("mock", "clear")
+            self._has_mocks = False
 
     def advance(self, duration: Duration) -> None:
         """Move the daemon's deadlines forward. Those that pass have fired on return."""

@@ -54,7 +54,7 @@ def _start(config: pytest.Config, flags: Any) -> None:
 
 @pytest.fixture
 def sandlot(request: pytest.FixtureRequest) -> Iterator[Sandlot]:
-    """Adds fault rules, advances the clock, kills sandboxes and reads their records."""
+    """Adds fault rules and mocks, advances the clock, kills sandboxes and reads their records."""
     session = request.config.pluginmanager.get_plugin(_SESSION)
     if not isinstance(session, _Session) or not session.tenure:
         advice = "run pytest with --sandlot, or put `sandlot = true` in its configuration"
@@ -63,6 +63,7 @@ def sandlot(request: pytest.FixtureRequest) -> Iterator[Sandlot]:
     yield fixture
     # Early, so that the teardown of wider fixtures does not meet this test's faults.
     fixture.clear_faults()
+    fixture.clear_mocks()
 
 
 class _Session:

@@ -5,6 +5,7 @@ import pytest
 from support import Daemon, available_identities
 from support.daemon import lent
 from support.mocks import OPEN_HOST_PORT, Mocks
+from support.site import SITE_ADDRESS, SITE_NAME, Site
 from support.world import World
 
 
@@ -55,4 +56,27 @@ def daemon(world_daemons, mocks, identity):
 def host(world, identity):
     """A home of this test's own, for a daemon with other options: see `World.serve`."""
     with world.new_host(identity) as host:
+        yield host
+
+
+@pytest.fixture(scope="session")
+def shared_site(shared_mocks):
+    site = Site()
+    site.publish(shared_mocks.world)
+    return site
+
+
+@pytest.fixture
+def site(shared_site, mocks) -> Site:
+    shared_site.reset()
+    for name in (SITE_NAME, f"api.{SITE_NAME}", f"plain.{SITE_NAME}"):
+        mocks.answers[name] = [SITE_ADDRESS]
+    return shared_site
+
+
+@pytest.fixture
+def site_host(world, site):
+    """A home of this test's own, on a host that trusts the site's certificate."""
+    with world.new_host() as host:
+        host.env["SSL_CERT_FILE"] = str(site.certificate)
         yield host

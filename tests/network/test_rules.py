@@ -155,19 +155,14 @@ def test_a_list_holds_a_thousand_entries_and_no_more(daemon):
         daemon.create(outbound_cidr_allowlist=[*cidrs, OTHER_PUBLIC])
 
 
-@refuses("OutboundRoute.https", "OutboundPolicy(allow_tls_decryption=)")
 @refuses("Sandbox.create(_experimental_outbound_policy=)")
 @refuses("Sandbox._experimental_update_outbound_policy")
-def test_tls_decryption_is_refused_by_name(daemon, sb):
-    routes = [OutboundRoute.https(domains=["allowed.test"]), OutboundRoute.any()]
-    policy = OutboundPolicy(allow_tls_decryption=True, routes=routes)
+def test_the_deprecated_header_replacement_is_refused_by_name(daemon, sb):
     older = modal.experimental.OutboundPolicy().with_header_replacement(
         domain="allowed.test", headers={"X-Key": "value"}
     )
     for call in (
-        lambda: daemon.create(outbound_policy=policy),
         lambda: daemon.create(_experimental_outbound_policy=older),
-        lambda: sb.set_outbound_policy(policy),
         lambda: sb._experimental_update_outbound_policy(older),
     ):
         with pytest.raises(UnimplementedError, match="TLS decryption"):

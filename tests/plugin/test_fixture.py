@@ -114,3 +114,24 @@ def test_only_the_last_ten_sandboxes_are_explained(suite):
 def test_the_example_in_the_docs_passes(suite):
     example = re.search(r"```python\n(.*?)```", (REPO / "docs/ci.md").read_text(), re.S)[1]
     suite(example.replace("debian:bookworm", BUSYBOX), "--sandlot").assert_outcomes(passed=2)
+
+
+def test_a_mock_lasts_for_one_test(suite):
+    source = """
+        import http.server, threading
+
+        def page():
+            return create("wget", "-qO-", "http://api.example.com/").stdout.read()
+
+        def test_mocked(sandlot):
+            handler = http.server.SimpleHTTPRequestHandler
+            with http.server.HTTPServer(("127.0.0.1", 0), handler) as server:
+                threading.Thread(target=server.handle_request).start()
+                sandlot.mock("*.example.com", server.server_port)
+                assert "test_suite.py" in page()
+
+        def test_next(sandlot):
+            assert page() == ""
+            assert sandlot.records()[0]["connections"][0]["rule"] == "--offline"
+    """
+    suite(source, "--sandlot", "--sandlot-options=--offline").assert_outcomes(passed=2)

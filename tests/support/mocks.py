@@ -153,9 +153,10 @@ def dial(sandbox, host: str, port: int = GREETER_PORT) -> Iterator[socket.socket
 
     def send() -> None:
         with contextlib.suppress(Exception):  # `nc` may have ended.
-            while data := far.recv(1 << 16):
-                process.stdin.write(data)
-                process.stdin.drain()
+            with contextlib.suppress(ConnectionResetError):  # The test left bytes unread.
+                while data := far.recv(1 << 16):
+                    process.stdin.write(data)
+                    process.stdin.drain()
             process.stdin.write_eof()
             process.stdin.drain()
 

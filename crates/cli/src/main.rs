@@ -9,6 +9,7 @@ mod image;
 mod inject;
 mod inspect;
 mod logging;
+mod mock;
 mod options;
 mod report;
 mod run;
@@ -43,6 +44,8 @@ enum Command {
     Logs(inspect::logs::Args),
     /// Load, list or clear a running daemon's fault rules
     Fault(inject::WithHome<inject::Fault>),
+    /// Add or clear a running daemon's mocks
+    Mock(mock::Args),
     /// End a sandbox for a reason of your choice
     Kill(inject::Kill),
     /// Move a running daemon's clock
@@ -65,6 +68,7 @@ impl Command {
             Command::Explain(args) => inspect::explain::run(args).await?,
             Command::Logs(args) => inspect::logs::run(args).await?,
             Command::Fault(args) => inject::fault(args).await?,
+            Command::Mock(args) => mock::run(args).await?,
             Command::Kill(args) => inject::kill(args).await?,
             Command::Clock(args) => inject::clock(args).await?,
             Command::Dashboard(home) => dashboard::run(home).await?,

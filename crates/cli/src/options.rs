@@ -10,6 +10,7 @@ use clap::builder::BoolishValueParser;
 use ipnet::IpNet;
 use sandlot_core::Config;
 use sandlot_image::Pull;
+use sandlot_net::{Mock, Recording};
 
 #[derive(clap::Args, Clone)]
 pub struct Home {
@@ -119,6 +120,31 @@ pub struct DaemonOptions {
     #[arg(long, env = "SANDLOT_SHARE_MIRRORS", value_parser = BoolishValueParser::new())]
     #[arg(help_heading = "Network")]
     share_mirrors: bool,
+    /// Answer HTTP and HTTPS to NAME from a plain HTTP server on this port of the host's loopback (repeatable)
+    #[arg(
+        long,
+        env = "SANDLOT_MOCK",
+        value_name = "NAME=PORT",
+        value_delimiter = ','
+    )]
+    #[arg(help_heading = "Network")]
+    mock: Vec<Mock>,
+    /// Keep the HTTP and HTTPS exchanges of sandboxes, functions and build steps in this folder
+    #[arg(
+        long,
+        env = "SANDLOT_RECORD",
+        value_name = "DIR",
+        help_heading = "Network"
+    )]
+    record: Option<PathBuf>,
+    /// Answer HTTP and HTTPS from a folder that --record made, and let nothing leave the machine
+    #[arg(
+        long,
+        env = "SANDLOT_REPLAY",
+        value_name = "DIR",
+        help_heading = "Network"
+    )]
+    replay: Option<PathBuf>,
 
     /// Make a plain memory= or cpu= a hard limit, as on a crowded host
     #[arg(long, env = "SANDLOT_ENFORCE_REQUESTS", value_parser = BoolishValueParser::new())]
@@ -168,7 +194,22 @@ pub struct DaemonOptions {
 
 impl DaemonOptions {
     pub fn config(&self) -> anyhow::Result<Config> {
+        let store = self.store.config()?;
+        let recording = match (self.record.clone(), self.replay.clone()) {
+            (Some(_), Some(_)) => {
+                anyhow::bail!("--record and --replay cannot be used together; give one")
+            }
+            (Some(_), None) if store.offline => {
+                anyhow::bail!("--record needs the network; leave --offline out")
+            }
+            (record, replay) => record
+                .map(Recording::Record)
+                .or(replay.map(Recording::Replay)),
+        };
         Ok(Config {
+            offline: store.offline || self.replay.is_some(),
+            mocks: self.mock.clone(),
+            recording,
             fresh: self.fresh,
             strict: self.strict,
             faults: self.faults.clone(),
@@ -185,7 +226,7 @@ impl DaemonOptions {
             cgroup_parent: self.cgroup_parent.clone(),
             ignore_gpu: self.ignore_gpu,
             runtime: sandlot_runtime::RuntimeOptions::default(),
-            ..self.store.config()?
+            ..store
         })
     }
 }

@@ -4,6 +4,7 @@ use std::path::PathBuf;
 
 use ipnet::IpNet;
 use sandlot_image::Pull;
+use sandlot_net::{Mock, Recording};
 
 #[derive(Debug, Default, Clone)]
 pub struct Config {
@@ -20,6 +21,8 @@ pub struct Config {
     pub allow_host: Vec<u16>,
     pub allow_net: Vec<IpNet>,
     pub share_mirrors: bool,
+    pub mocks: Vec<Mock>,
+    pub recording: Option<Recording>,
     pub enforce_requests: bool,
     /// A limit that the host cannot enforce is dropped with a warning, and not refused.
     pub ignore_limits: bool,

@@ -280,6 +280,8 @@ async fn open_context(
         allow_net: config.allow_net.clone(),
         share_mirrors: config.share_mirrors,
         offline: config.offline,
+        mocks: config.mocks.clone(),
+        recording: config.recording.clone(),
     })?;
     let runtime = Runtime::start(RuntimeConfig {
         name: dir.id.clone(),

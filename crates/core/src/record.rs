@@ -113,7 +113,7 @@ impl Record {
 
     pub fn denials(&self) -> impl Iterator<Item = &Attempt> {
         let attempts = self.history.connections.iter();
-        attempts.filter(|attempt| !attempt.allowed)
+        attempts.filter(|attempt| !attempt.allowed && attempt.not_recorded().is_none())
     }
 
     /// Whether its CPU limit has held it back for long enough to be worth a change.

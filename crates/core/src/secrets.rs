@@ -49,6 +49,8 @@ pub enum Source {
 pub struct Variables {
     pub values: Values,
     pub(crate) mask: Mask,
+    /// To keep out of a recording of the network.
+    pub(crate) secrets: Vec<sandlot_net::Secret>,
 }
 
 pub struct Secrets {
@@ -184,7 +186,12 @@ impl Secrets {
                     .map(|secret| (secret.body.values, secret.name.is_some()))?,
                 Source::Inline(values) => check_variables(&values).map(|()| (values, false))?,
             };
-            for value in values.values() {
+            for (variable, value) in &values {
+                variables.secrets.push(sandlot_net::Secret {
+                    variable: variable.clone(),
+                    value: value.clone(),
+                    is_named: named,
+                });
                 if named {
                     variables.mask.hide_everywhere(value);
                 } else {

@@ -2,8 +2,10 @@
 
 use std::collections::{HashMap, VecDeque};
 use std::net::{Ipv4Addr, SocketAddrV4};
+use std::sync::Arc;
 use std::time::SystemTime;
 
+use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
 use crate::policy::ranges::{HOST_ALIAS, HOST_ALIAS_NAME};
@@ -11,12 +13,17 @@ use crate::policy::ranges::{HOST_ALIAS, HOST_ALIAS_NAME};
 /// Entries per verdict, so that allowed traffic never crowds a denial out.
 const MAX_ENTRIES: usize = 500;
 const MAX_REMEMBERED_NAMES: usize = 128;
+/// Begins the `rule` of what `--record` could not keep, or `--replay` could not answer.
+pub(crate) const NOT_RECORDED: &str = "not recorded: ";
 
 /// All attempts at one destination that met one verdict.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Attempt {
     /// The time of the first.
     pub at: SystemTime,
+    /// The name of the sidecar that made them, unless the main container did.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub sidecar: Option<String>,
     /// An address; a name where the name decided; `*` for the attempts past the record's limit.
     pub host: String,
     /// The name that the sandbox had looked up to get this address.
@@ -29,26 +36,91 @@ pub struct Attempt {
     pub count: u64,
 }
 
+impl Attempt {
+    /// What the recording lacks, if that is what this entry is about.
+    pub fn not_recorded(&self) -> Option<&str> {
+        self.rule.strip_prefix(NOT_RECORDED)
+    }
+}
+
 #[derive(Clone, PartialEq, Eq, Hash)]
 struct Key {
+    sidecar: Option<String>,
     host: String,
     port: u16,
     allowed: bool,
     rule: String,
 }
 
-/// Entries keep their place, so a reader can follow the record by index.
+/// One for a sandbox and its sidecars. Entries keep their place, so a reader can follow it by index.
 #[derive(Default)]
-pub(crate) struct Attempts {
+pub(crate) struct AttemptLog {
     entries: Vec<Attempt>,
     positions: HashMap<Key, usize>,
     entries_by_verdict: [usize; 2],
+}
+
+impl AttemptLog {
+    /// True for the first attempt of an entry.
+    fn add(&mut self, key: Key, name: Option<String>) -> bool {
+        let is_full = self.entries_by_verdict[usize::from(key.allowed)] >= MAX_ENTRIES;
+        if is_full && !self.positions.contains_key(&key) {
+            self.add_unlisted(key.allowed);
+            return false;
+        }
+        self.count(key, name) == 1
+    }
+
+    fn add_unlisted(&mut self, allowed: bool) {
+        let key = Key {
+            sidecar: None,
+            host: "*".to_owned(),
+            port: 0,
+            allowed,
+            rule: "too many attempts to list".to_owned(),
+        };
+        self.count(key, None);
+    }
+
+    fn count(&mut self, key: Key, name: Option<String>) -> u64 {
+        let position = *self.positions.entry(key).or_insert_with_key(|key| {
+            self.entries_by_verdict[usize::from(key.allowed)] += 1;
+            self.entries.push(Attempt {
+                at: SystemTime::now(),
+                sidecar: key.sidecar.clone(),
+                host: key.host.clone(),
+                name,
+                port: key.port,
+                allowed: key.allowed,
+                rule: key.rule.clone(),
+                count: 0,
+            });
+            self.entries.len() - 1
+        });
+        self.entries[position].count += 1;
+        self.entries[position].count
+    }
+}
+
+/// One container's way into the log.
+#[derive(Default)]
+pub(crate) struct Attempts {
+    pub log: Arc<Mutex<AttemptLog>>,
+    sidecar: Option<String>,
     names: VecDeque<(Ipv4Addr, String)>,
 }
 
 impl Attempts {
+    pub fn of_sidecar(name: String, log: Arc<Mutex<AttemptLog>>) -> Self {
+        Self {
+            log,
+            sidecar: Some(name),
+            names: VecDeque::new(),
+        }
+    }
+
     pub fn entries(&self) -> Vec<Attempt> {
-        self.entries.clone()
+        self.log.lock().entries.clone()
     }
 
     pub fn remember_name(&mut self, address: Ipv4Addr, name: &str) {
@@ -57,7 +129,7 @@ impl Attempts {
         self.names.push_front((address, name.to_owned()));
     }
 
-    /// The name that the sandbox last looked up to get `address`.
+    /// The name that the container last looked up to get `address`.
     pub fn name_of(&self, address: Ipv4Addr) -> Option<String> {
         let looked_up = self.names.iter().find(|(known, _)| *known == address);
         (looked_up.map(|(_, name)| name.clone()))
@@ -65,76 +137,30 @@ impl Attempts {
             .or_else(|| (address == HOST_ALIAS).then(|| HOST_ALIAS_NAME.to_owned()))
     }
 
-    pub fn by_address(&mut self, target: SocketAddrV4, allowed: bool, rule: impl ToString) {
-        let name = self.name_of(*target.ip());
-        let host = target.ip().to_string();
-        self.add(
-            Key {
-                host,
-                port: target.port(),
-                allowed,
-                rule: rule.to_string(),
-            },
-            name,
-        );
+    pub fn by_address(&self, target: SocketAddrV4, allowed: bool, rule: impl ToString) {
+        let key = self.key(target.ip().to_string(), target.port(), allowed, rule);
+        self.log.lock().add(key, self.name_of(*target.ip()));
     }
 
-    pub fn by_name(&mut self, name: &str, port: u16, allowed: bool, rule: impl ToString) {
-        self.add(
-            Key {
-                host: name.to_owned(),
-                port,
-                allowed,
-                rule: rule.to_string(),
-            },
-            None,
-        );
+    /// True for the first attempt of its kind.
+    pub fn by_name(&self, name: &str, port: u16, allowed: bool, rule: impl ToString) -> bool {
+        let key = self.key(name.to_owned(), port, allowed, rule);
+        self.log.lock().add(key, None)
     }
 
-    /// Counts an attempt whose destination is not kept.
-    pub fn unlisted(&mut self, allowed: bool) {
-        let rule = "too many attempts to list".to_owned();
-        self.count(
-            Key {
-                host: "*".to_owned(),
-                port: 0,
-                allowed,
-                rule,
-            },
-            None,
-        );
+    /// Counts a denied attempt whose destination is not known.
+    pub fn lost(&self) {
+        self.log.lock().add_unlisted(false);
     }
 
-    fn add(&mut self, key: Key, name: Option<String>) {
-        let is_full = self.entries_by_verdict[usize::from(key.allowed)] >= MAX_ENTRIES;
-        if is_full && !self.positions.contains_key(&key) {
-            self.unlisted(key.allowed);
-        } else {
-            self.count(key, name);
+    fn key(&self, host: String, port: u16, allowed: bool, rule: impl ToString) -> Key {
+        Key {
+            sidecar: self.sidecar.clone(),
+            host,
+            port,
+            allowed,
+            rule: rule.to_string(),
         }
-    }
-
-    fn count(&mut self, key: Key, name: Option<String>) {
-        let position = *self.positions.entry(key).or_insert_with_key(|key| {
-            let Key {
-                host,
-                port,
-                allowed,
-                rule,
-            } = key.clone();
-            self.entries_by_verdict[usize::from(allowed)] += 1;
-            self.entries.push(Attempt {
-                at: SystemTime::now(),
-                host,
-                name,
-                port,
-                allowed,
-                rule,
-                count: 0,
-            });
-            self.entries.len() - 1
-        });
-        self.entries[position].count += 1;
     }
 }
 
@@ -163,7 +189,7 @@ mod tests {
 
     #[test]
     fn past_the_limit_attempts_are_only_counted_and_denials_still_have_room() {
-        let mut attempts = Attempts::default();
+        let attempts = Attempts::default();
         for port in 1..=600 {
             attempts.by_address(SocketAddrV4::new(ADDRESS, port), true, "public address");
         }

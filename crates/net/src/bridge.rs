@@ -6,12 +6,14 @@
 use std::collections::HashMap;
 use std::net::Ipv4Addr;
 use std::os::fd::OwnedFd;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 
 use parking_lot::Mutex;
 
+use crate::attempts::AttemptLog;
 use crate::error::unblock;
 use crate::kernel::{Netlink, interface};
+use crate::outbound::Outbound;
 use crate::policy::ranges::{MAIN, SIDECARS};
 use crate::{Error, Result};
 
@@ -21,6 +23,8 @@ pub struct Bridge {
     /// The only thing that keeps the bridge's namespace alive.
     socket: Netlink,
     ports: Mutex<Ports>,
+    /// The main container's, to which sidecars add.
+    pub(crate) attempts: Arc<Mutex<AttemptLog>>,
 }
 
 #[derive(Default)]
@@ -32,6 +36,7 @@ struct Ports {
 struct Sidecar {
     name: String,
     address: Ipv4Addr,
+    outbound: Weak<Outbound>,
 }
 
 /// A sidecar's place on the bridge. Dropping it frees the name and the address.
@@ -43,7 +48,11 @@ pub(crate) struct Port {
 
 impl Bridge {
     /// `socket` is a `NETLINK_ROUTE` socket in a new, empty network namespace.
-    pub(crate) async fn create(socket: OwnedFd, in_main: Netlink) -> Result<Arc<Self>> {
+    pub(crate) async fn create(
+        socket: OwnedFd,
+        in_main: Netlink,
+        attempts: Arc<Mutex<AttemptLog>>,
+    ) -> Result<Arc<Self>> {
         let socket = unblock(move || {
             let socket = Netlink::from(socket);
             interface::add_bridge(&socket)
@@ -54,6 +63,7 @@ impl Bridge {
         Ok(Arc::new(Self {
             socket: socket.await?,
             ports: Mutex::default(),
+            attempts,
         }))
     }
 
@@ -70,12 +80,28 @@ impl Bridge {
             limit: count,
         })?;
         ports.last_number = number;
-        ports.sidecars.insert(number, Sidecar { name, address });
+        ports.sidecars.insert(
+            number,
+            Sidecar {
+                name,
+                address,
+                outbound: Weak::new(),
+            },
+        );
         Ok(Port {
             bridge: self.clone(),
             number,
             address,
         })
+    }
+
+    pub(crate) fn sidecars(&self) -> Vec<Arc<Outbound>> {
+        let ports = self.ports.lock();
+        ports
+            .sidecars
+            .values()
+            .filter_map(|it| it.outbound.upgrade())
+            .collect()
     }
 
     /// The address of the running container called `name`. DNS ignores letter case, so of names
@@ -92,6 +118,13 @@ impl Bridge {
 }
 
 impl Port {
+    /// Lets a reader of the sandbox's attempts take in those that are queued for this sidecar.
+    pub fn register(&self, outbound: &Arc<Outbound>) {
+        if let Some(sidecar) = self.bridge.ports.lock().sidecars.get_mut(&self.number) {
+            sidecar.outbound = Arc::downgrade(outbound);
+        }
+    }
+
     /// Blocks. `sidecar` is a `NETLINK_ROUTE` socket in the sidecar's namespace.
     pub fn connect(&self, sidecar: &Netlink) -> Result<()> {
         interface::connect_sidecar(&self.bridge.socket, self.number, sidecar, self.address)

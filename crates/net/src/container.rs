@@ -13,8 +13,8 @@ use crate::inbound::{Inbound, TokenProxy, open_tunnel};
 use crate::outbound::Outbound;
 use crate::policy::Policy;
 use crate::{
-    Attempt, Bridge, ConnectToken, ConnectionFaults, Egress, Error, PortSpec, Result, Tunnel,
-    TunnelGroup,
+    Attempt, Bridge, ConnectToken, ConnectionFaults, Egress, Error, PortSpec, Result, Secret,
+    Tunnel, TunnelGroup,
 };
 
 /// The network that a new container is to get.
@@ -49,18 +49,25 @@ pub struct ContainerNetwork {
     port: parking_lot::Mutex<Option<Arc<Port>>>,
     /// Whether [`Self::set_routes`] was used. It is held through each change of the policy.
     governed_by_routes: Mutex<bool>,
+    /// Whether it was created with `allow_tls_decryption`.
+    allows_decryption: bool,
 }
 
 impl ContainerNetwork {
     pub(crate) fn new(outbound: Arc<Outbound>, inbound: Inbound, port: Option<Arc<Port>>) -> Self {
-        Self {
+        port.iter().for_each(|port| port.register(&outbound));
+        let allows_decryption = matches!(outbound.proxy.policy().egress, Egress::Decrypting(_));
+        let network = Self {
+            allows_decryption,
             outbound,
             inbound: Arc::new(inbound),
             token_proxy: OnceCell::new(),
             bridge: OnceCell::new(),
             port: port.into(),
             governed_by_routes: Mutex::new(false),
-        }
+        };
+        network.hide_secrets_of(&network.outbound.proxy.policy().egress);
+        network
     }
 
     /// The bridge for this container's sidecars. The first call makes it, in the new, empty
@@ -79,7 +86,8 @@ impl ContainerNetwork {
                 ..Policy::clone(&self.outbound.proxy.policy())
             };
             self.outbound.replace_policy(policy).await?;
-            let bridge = Bridge::create(socket, in_main.into()).await?;
+            let attempts = self.outbound.proxy.attempts.lock().log.clone();
+            let bridge = Bridge::create(socket, in_main.into(), attempts).await?;
             Ok(self.outbound.proxy.bridge.get_or_init(|| bridge).clone())
         };
         self.bridge.get_or_try_init(create).await.cloned()
@@ -96,6 +104,15 @@ impl ContainerNetwork {
 
     /// The same for a policy made of routes, after which only routes can replace it, as on Modal.
     pub async fn set_routes(&self, egress: Egress) -> Result<()> {
+        if matches!(
+            self.outbound.proxy.policy().egress,
+            Egress::ViaSidecar { .. }
+        ) {
+            return Err(Error::SidecarConflict);
+        }
+        if matches!(egress, Egress::Decrypting(_)) != self.allows_decryption {
+            return Err(Error::DecryptionIsFixed(self.allows_decryption));
+        }
         let mut governed_by_routes = self.governed_by_routes.lock().await;
         self.replace(egress).await?;
         *governed_by_routes = true;
@@ -108,6 +125,11 @@ impl ContainerNetwork {
         if policy.egress == Egress::Blocked {
             return Err(Error::Blocked);
         }
+        let egress = match (&policy.egress, egress) {
+            (Egress::ViaSidecar { name, .. }, egress) => egress.via_sidecar(name)?,
+            (_, egress) => egress,
+        };
+        self.hide_secrets_of(&egress);
         self.outbound
             .replace_policy(Policy {
                 egress,
@@ -116,7 +138,22 @@ impl ContainerNetwork {
             .await
     }
 
-    /// Every attempt so far, oldest first. Later calls keep the order and only add or count on.
+    /// Keeps these out of a recording. Call it before a process of the container gets them.
+    pub fn hide_secrets(&self, secrets: &[Secret]) {
+        let proxy = &self.outbound.proxy;
+        if proxy.interceptor.recording.is_some() {
+            proxy.secrets.add(secrets);
+        }
+    }
+
+    fn hide_secrets_of(&self, egress: &Egress) {
+        if let Egress::Decrypting(routes) = egress {
+            self.hide_secrets(&routes.secrets());
+        }
+    }
+
+    /// Every attempt so far, those of sidecars included, oldest first.
+    /// Later calls keep the order and only add or count on.
     pub fn attempts(&self) -> Vec<Attempt> {
         self.outbound.attempts()
     }

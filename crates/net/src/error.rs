@@ -23,6 +23,33 @@ pub enum Error {
     DuplicatePort(u16),
     #[error("user_metadata must be under {0} characters, with no control characters.")]
     InvalidMetadata(usize),
+    #[error("Invalid header replacement for '{name}': {problem}.")]
+    InvalidHeader { name: String, problem: String },
+    #[error("write a host name and a port, such as api.example.com=8000 or *.example.com=8000")]
+    InvalidMock,
+    #[error("Port {0} is the daemon's own, which sandboxes never reach. Give the mock's port.")]
+    MockOfDaemon(u16),
+    #[error("A daemon has at most {0} mocks. Use a name that starts with *. for many hosts.")]
+    TooManyMocks(usize),
+    #[error(
+        "allow_tls_decryption is fixed when a Sandbox is created. The new policy must keep it {}.",
+        if *.0 { "True" } else { "False" }
+    )]
+    DecryptionIsFixed(bool),
+    #[error("HTTPS routes require allow_tls_decryption=True on the OutboundPolicy.")]
+    DecryptionNotAllowed,
+    #[error(
+        "proxy_traffic_via_sidecar cannot be combined with block_network, \
+         outbound_domain_allowlist or outbound_policy. It allows outbound_cidr_allowlist."
+    )]
+    SidecarConflict,
+    #[error(
+        "proxy_traffic_via_sidecar takes a sidecar's name: up to 64 letters, digits, dashes and \
+         underscores, and not 'main'."
+    )]
+    InvalidSidecarName,
+    #[error(transparent)]
+    Recording(#[from] sandlot_recording::Error),
     #[error(
         "This sandbox was created with block_network=True, which cannot be changed. \
          Create it with an empty allowlist or a blocking outbound_policy instead."
@@ -85,6 +112,14 @@ impl Error {
             | Self::TooMany { .. }
             | Self::InvalidPort(_)
             | Self::DuplicatePort(_)
+            | Self::InvalidHeader { .. }
+            | Self::InvalidMock
+            | Self::MockOfDaemon(_)
+            | Self::TooManyMocks(_)
+            | Self::DecryptionIsFixed(_)
+            | Self::DecryptionNotAllowed
+            | Self::SidecarConflict
+            | Self::InvalidSidecarName
             | Self::InvalidMetadata(_) => ErrorKind::Invalid,
             Self::Blocked
             | Self::GovernedByRoutes
@@ -92,7 +127,9 @@ impl Error {
             | Self::Closed
             | Self::Firewall(_)
             | Self::Veth(_) => ErrorKind::Conflict,
-            Self::Io { .. } | Self::File { .. } | Self::Authority { .. } => ErrorKind::Failed,
+            Self::Io { .. } | Self::File { .. } | Self::Authority { .. } | Self::Recording(_) => {
+                ErrorKind::Failed
+            }
         }
     }
 

@@ -2,21 +2,25 @@
 //!
 //! A container's network namespace has no link to the host. The runtime opens sockets inside it and
 //! passes them out; through them the daemon sets the namespace up (`kernel`), carries the
-//! connections that the `policy` allows (`outbound`) and lets clients in (`inbound`).
+//! connections that the `policy` allows (`outbound`), reads the HTTP of those that are to be
+//! mocked or recorded (`intercept`), and lets clients in (`inbound`).
 
 mod attempts;
 mod bridge;
 mod container;
 mod error;
 mod faults;
+mod hello;
 mod host;
 mod inbound;
+mod intercept;
 mod kernel;
 mod network;
 mod outbound;
 mod policy;
 mod relay;
 mod settings;
+mod stream;
 
 pub use attempts::Attempt;
 pub use bridge::Bridge;
@@ -24,9 +28,11 @@ pub use container::{Attachment, ContainerNetwork, Layout};
 pub use error::{Error, ErrorKind, Result};
 pub use faults::{ConnectionFault, ConnectionFaults};
 pub use inbound::{ConnectToken, EndpointListener, PortKind, PortSpec, Tunnel};
+pub use intercept::{Body, Mock, Mocks, Recording};
 pub use ipnet::IpNet;
 pub use network::{Network, NetworkConfig};
-pub use policy::{Allowlist, Egress, TunnelGroup};
+pub use policy::{Allowlist, Egress, HeaderReplacements, Route, Routes, TunnelGroup};
+pub use sandlot_recording::Secret;
 pub use settings::ContainerSettings;
 
 /// Open connections of one sandbox, in each direction.

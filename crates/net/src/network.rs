@@ -1,28 +1,31 @@
 //! What all of a daemon's sandboxes share.
 
 use std::fmt::Display;
+use std::io;
 use std::net::{IpAddr, SocketAddr, SocketAddrV4};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
 use futures::future::join_all;
+use http::{Request, Response};
 use ipnet::IpNet;
 use sandlot_sys::{NetworkSockets, SocketKind, SocketSource};
-use tokio::sync::{OnceCell, watch};
+use tokio::sync::{Semaphore, watch};
 use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
 
-use crate::error::unblock;
+use crate::attempts::Attempts;
 use crate::host::Host;
 use crate::inbound::{HostListeners, Inbound};
+use crate::intercept::{Interceptor, OpenRecording, Requester};
 use crate::outbound::{Outbound, Proxy, Sockets, Wiring, addresses_of};
-use crate::policy::{Flags, MirrorAccess, Policy, Publication, Verdict, ranges};
+use crate::policy::{Flags, MirrorAccess, Mode, Policy, Publication, Verdict, ranges};
 use crate::relay::Pipes;
-use crate::settings::{self, Environment, Mirrors};
+use crate::settings::{self, Environment, HostMirrors};
 use crate::{
-    Attachment, ContainerNetwork, ContainerSettings, Egress, EndpointListener, Error, Layout,
-    Result, TunnelGroup,
+    Attachment, Body, ContainerNetwork, ContainerSettings, Egress, EndpointListener, Error, Layout,
+    MAX_CONNECTIONS, Mock, Mocks, Recording, Result, TunnelGroup,
 };
 
 const MIRROR_LOOKUP_TIMEOUT: Duration = Duration::from_secs(3);
@@ -35,28 +38,42 @@ pub struct NetworkConfig {
     pub allow_net: Vec<IpNet>,
     pub share_mirrors: bool,
     pub offline: bool,
+    pub mocks: Vec<Mock>,
+    pub recording: Option<Recording>,
 }
 
 #[derive(Clone)]
 pub struct Network {
     flags: Arc<Flags>,
     authority_folder: Arc<Path>,
-    /// Read on first use: most daemons build nothing.
-    mirrors: Arc<OnceCell<Mirrors>>,
+    mirrors: Arc<HostMirrors>,
+    interceptor: Arc<Interceptor>,
     listeners: Arc<HostListeners>,
     host: Host,
     pipes: Pipes,
 }
 
 impl Network {
-    pub fn new(config: NetworkConfig) -> Result<Self> {
+    /// Blocks, to open the recording.
+    pub fn new(mut config: NetworkConfig) -> Result<Self> {
         let authority_folder = config.home.join("ca");
         let has_proxy = Environment::current().has_proxy();
+        let mocks = Mocks::new(std::mem::take(&mut config.mocks), config.daemon_port)?;
+        let host_settings = || HostMirrors::for_recording(config.share_mirrors);
+        let recording = config.recording.as_ref().map(|it| it.open(host_settings));
+        let recording = recording.transpose()?;
+        let recorded = match &recording {
+            Some(OpenRecording::Replay(replay)) => Some(replay.mirrors.clone()),
+            _ => None,
+        };
+        config.share_mirrors |= recorded.as_ref().is_some_and(|it| it.shared);
+        let mirrors = Arc::new(HostMirrors::new(recorded));
         Ok(Self {
             flags: Arc::new(flags(config)),
+            interceptor: Arc::new(Interceptor::new(mocks, recording, mirrors.clone())),
             listeners: Arc::new(HostListeners::new(authority_folder.clone(), has_proxy)),
             authority_folder: authority_folder.into(),
-            mirrors: Arc::default(),
+            mirrors,
             host: Host::default(),
             pipes: Pipes::default(),
         })
@@ -69,15 +86,31 @@ impl Network {
         match self.flags.mirror_access(egress) {
             MirrorAccess::None => {}
             MirrorAccess::Anonymous => {
-                settings.add_mirrors(&self.mirrors().await?.without_credentials());
+                settings.add_mirrors(&self.mirrors.get().await?.without_credentials());
             }
-            MirrorAccess::Full => settings.add_mirrors(self.mirrors().await?),
+            MirrorAccess::Full => settings.add_mirrors(self.mirrors.get().await?),
         }
         if *egress != Egress::Blocked && (is_function || self.listeners.has_endpoints()) {
             let authority = self.listeners.authority().await?.certificate_pem();
-            settings.trust_listeners(&self.mirrors().await?.roots, authority);
+            settings.trust_listeners(&self.mirrors.get().await?.roots, authority);
+        }
+        let is_intercepted = matches!(egress, Egress::Decrypting(_))
+            || self.flags.mode != Mode::Live
+            || !self.mocks().is_empty();
+        if *egress != Egress::Blocked && is_intercepted {
+            let authority = self.interceptor.certificate_pem().await?;
+            settings.trust_decryption(&self.mirrors.get().await?.roots, authority);
+            settings.bypass_proxy(|| self.mocks().suffixes().into_iter());
+            if self.flags.mode == Mode::Replay {
+                settings.accept_old_package_lists();
+            }
         }
         Ok(settings)
+    }
+
+    /// A container trusts their certificates only if there was a mock when it started.
+    pub fn mocks(&self) -> &Mocks {
+        &self.interceptor.mocks
     }
 
     /// Variables for clients on the host: `no_proxy`, and trust in the tunnels' certificates.
@@ -103,6 +136,7 @@ impl Network {
             TunnelGroup::None | TunnelGroup::Client(_) => None,
         };
         policy.tunnel_group = attachment.tunnel_group;
+        let mut attempts = Attempts::default();
         let (wiring, port) = match attachment.layout {
             Layout::Lone => (Wiring::Lone, None),
             Layout::Nested => {
@@ -111,6 +145,7 @@ impl Network {
                 (Wiring::Nested(inner.into()), None)
             }
             Layout::Sidecar { bridge, name } => {
+                attempts = Attempts::of_sidecar(name.clone(), bridge.attempts.clone());
                 let port = Arc::new(bridge.reserve(name)?);
                 (Wiring::Sidecar(port.clone()), Some(port))
             }
@@ -122,10 +157,14 @@ impl Network {
         let closed = CancellationToken::new();
         let proxy = Proxy {
             policy: watch::Sender::new(policy).into(),
-            attempts: Default::default(),
+            attempts: attempts.into(),
             bridge: (port.as_ref()).map_or_else(Default::default, |it| it.bridge.clone().into()),
             faults: attachment.faults,
             listeners: self.listeners.clone(),
+            sockets: source.clone(),
+            interceptor: self.interceptor.clone(),
+            secrets: Default::default(),
+            requests: Arc::new(Semaphore::new(MAX_CONNECTIONS)),
             host: self.host.clone(),
             pipes: self.pipes.clone(),
             closed: closed.clone(),
@@ -155,7 +194,7 @@ impl Network {
             Err(_) => {
                 let name = host.trim_end_matches('.').to_ascii_lowercase();
                 policy
-                    .may_resolve(&name)
+                    .lookup(&name, false)
                     .map_err(|rule| unreachable(&rule))?;
                 let found = addresses_of(&name, &view).await;
                 found.into_iter().map(IpAddr::V4).collect()
@@ -165,9 +204,12 @@ impl Network {
         let mut refusal = unreachable(&"the name has no address");
         for address in addresses {
             match policy.decide((address, port).into(), None, &view.addresses) {
-                Verdict::Allow { dial, .. } => allowed.push(dial.into()),
+                Verdict::Allow { dial, .. }
+                | Verdict::Intercept {
+                    dial: Some(dial), ..
+                } => allowed.push(dial.into()),
                 Verdict::Deny(rule) => refusal = unreachable(&rule),
-                Verdict::NeedsName | Verdict::NeedsPublication | Verdict::Resolver => {}
+                _ => {}
             }
         }
         if allowed.is_empty() {
@@ -177,23 +219,41 @@ impl Network {
         }
     }
 
+    /// Answers a request that the daemon makes for a build, from a mock or the recording if one
+    /// applies, and else by `live`. The URI is absolute.
+    pub async fn exchange<F>(
+        &self,
+        request: Request<Body>,
+        live: impl FnOnce(Request<Body>) -> F,
+    ) -> io::Result<Response<Body>>
+    where
+        F: Future<Output = io::Result<Response<Body>>>,
+    {
+        let requester = Requester {
+            secrets: Arc::default(),
+            report: Arc::new(|problem| tracing::warn!("not recorded: {}", problem.escape_debug())),
+        };
+        self.interceptor.exchange(request, requester, live).await
+    }
+
     async fn policy(&self, egress: Egress) -> Result<Policy> {
         let mirrors = match self.flags.mirror_access(&egress) {
             MirrorAccess::None => Vec::new(),
             MirrorAccess::Anonymous if !self.flags.offline => self.resolve_mirrors().await?,
-            _ => self.mirrors().await?.endpoints.clone(),
+            _ => self.mirrors.get().await?.endpoints.clone(),
         };
         Ok(Policy {
             flags: Flags::clone(&self.flags),
             mirrors,
             egress,
+            has_mocks: !self.mocks().is_empty(),
             ..Policy::default()
         })
     }
 
     /// The addresses of all mirrors, those with a name included.
     async fn resolve_mirrors(&self) -> Result<Vec<SocketAddrV4>> {
-        let (mirrors, view) = (self.mirrors().await?, self.host.view().await?);
+        let (mirrors, view) = (self.mirrors.get().await?, self.host.view().await?);
         let look_ups = (mirrors.names.iter())
             .map(|(name, _)| timeout(MIRROR_LOOKUP_TIMEOUT, addresses_of(name, &view)));
         let found = join_all(look_ups.collect::<Vec<_>>()).await;
@@ -203,11 +263,6 @@ impl Network {
             endpoints.extend(addresses.map(|address| SocketAddrV4::new(address, *port)));
         }
         Ok(endpoints)
-    }
-
-    async fn mirrors(&self) -> Result<&Mirrors> {
-        let read = || unblock(|| Ok(Mirrors::read(&Environment::current(), Path::new("/etc"))));
-        self.mirrors.get_or_try_init(read).await
     }
 }
 
@@ -219,6 +274,11 @@ fn flags(config: NetworkConfig) -> Flags {
         offline,
         ..
     } = config;
+    let mode = match config.recording {
+        None => Mode::Live,
+        Some(Recording::Record(_)) => Mode::Record,
+        Some(Recording::Replay(_)) => Mode::Replay,
+    };
     if allow_host.contains(&daemon_port) {
         tracing::warn!(
             "--allow-host {daemon_port} has no effect: sandboxes never reach the daemon's own port"
@@ -238,7 +298,8 @@ fn flags(config: NetworkConfig) -> Flags {
         allow_host,
         allow_net,
         share_mirrors,
-        offline,
+        offline: offline || mode == Mode::Replay,
+        mode,
     }
 }
 

@@ -20,6 +20,8 @@ pub(crate) fn register(rpcs: &mut Rpcs) {
     rpcs.unary(Control, &["LoadFaults"], load_faults);
     rpcs.unary(Control, &["ListFaults"], list_faults);
     rpcs.unary(Control, &["ClearFaults"], clear_faults);
+    rpcs.unary(Control, &["AddMock"], add_mock);
+    rpcs.unary(Control, &["ClearMocks"], clear_mocks);
     rpcs.unary(Control, &["Kill"], kill);
     rpcs.server_streaming(Control, &["ListRecords"], list_records);
     rpcs.unary(Control, &["Inspect"], inspect);
@@ -54,6 +56,15 @@ async fn list_faults(call: Call, (): ()) -> RpcResult<ListFaultsResponse> {
 
 async fn clear_faults(call: Call, (): ()) -> RpcResult<()> {
     call.core().faults().clear();
+    Ok(())
+}
+
+async fn add_mock(call: Call, request: AddMockRequest) -> RpcResult<()> {
+    Ok(call.core().network().mocks().add(request.mock.parse()?)?)
+}
+
+async fn clear_mocks(call: Call, (): ()) -> RpcResult<()> {
+    call.core().network().mocks().clear();
     Ok(())
 }
 

@@ -23,9 +23,9 @@ def add(daemon, sidecars):
 
 
 @covers("Sandbox._experimental_sidecars.create", "SidecarContainer.exec", evidence="sdk tested")
-def test_a_sidecar_shares_the_network_and_has_its_own_files_and_processes(sb, add):
+def test_a_sidecar_is_reached_by_name_and_has_its_own_files_and_processes(sb, add):
     side = add("sh", "-c", "echo $WORD > word; exec httpd -f", env={"WORD": "hi"}, workdir="/www")
-    fetch = "wget -qO- http://127.0.0.1/word"
+    fetch = "wget -qO- http://side/word"
     assert wait_until(lambda: sh(sb, fetch, check=False).out) == "hi\n"
 
     probe = "test -e /www/word && echo file; pidof httpd > /dev/null && echo process; echo $WORD"

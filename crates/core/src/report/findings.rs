@@ -15,6 +15,7 @@ pub enum FindingKind {
     Leaked,
     OpenNetwork,
     BlockedConnection,
+    NotRecorded,
     DiffersOnModal,
     StreamHeldOpen,
     OverMemoryRequest,
@@ -42,6 +43,7 @@ pub fn findings(record: &Record) -> Vec<Finding<'_>> {
         (FindingKind::Leaked, leaked(record)),
         (FindingKind::OpenNetwork, open_network(record)),
         (FindingKind::BlockedConnection, blocked(record)),
+        (FindingKind::NotRecorded, not_recorded(record)),
         (FindingKind::DiffersOnModal, differs(record)),
         (FindingKind::StreamHeldOpen, held_open(record)),
         (FindingKind::OverMemoryRequest, over_request(record)),
@@ -77,6 +79,16 @@ fn open_network(record: &Record) -> Option<String> {
 fn blocked(record: &Record) -> Option<String> {
     let denied = first_of(record.denials(), destination)?;
     Some(format!("It was denied a connection to {denied}."))
+}
+
+fn not_recorded(record: &Record) -> Option<String> {
+    let attempts = record.history.connections.iter();
+    let mut gaps = attempts.filter_map(|attempt| attempt.not_recorded());
+    let first = gaps.next()?.trim_end_matches('.');
+    Some(match gaps.count() {
+        0 => format!("Not recorded: {first}."),
+        more => format!("Not recorded: {first}. Its connections list {more} more."),
+    })
 }
 
 fn differs(record: &Record) -> Option<String> {

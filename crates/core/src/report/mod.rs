@@ -177,6 +177,7 @@ impl<'a> From<&'a ProcessRecord> for Command<'a> {
 
 #[derive(Serialize)]
 struct Connection<'a> {
+    sidecar: Option<&'a str>,
     host: &'a str,
     name: Option<&'a str>,
     port: u16,
@@ -189,6 +190,7 @@ struct Connection<'a> {
 impl<'a> From<&'a Attempt> for Connection<'a> {
     fn from(attempt: &'a Attempt) -> Self {
         Self {
+            sidecar: attempt.sidecar.as_deref(),
             host: &attempt.host,
             name: attempt.name.as_deref(),
             port: attempt.port,

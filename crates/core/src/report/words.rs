@@ -179,8 +179,11 @@ pub fn destination(attempt: &Attempt) -> String {
     if attempt.port != 0 {
         text = format!("{text}:{}", attempt.port);
     }
-    match &attempt.name {
-        Some(name) => format!("{text} ({name})"),
+    if let Some(name) = &attempt.name {
+        text = format!("{text} ({name})");
+    }
+    match &attempt.sidecar {
+        Some(sidecar) => format!("{text} from sidecar {sidecar}"),
         None => text,
     }
 }

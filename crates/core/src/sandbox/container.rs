@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use sandlot_image::{Image, Layers};
-use sandlot_net::{ContainerNetwork, ContainerSettings};
+use sandlot_net::{ContainerNetwork, ContainerSettings, Secret};
 use sandlot_parity::Difference;
 use sandlot_runtime::{ProcessSpec, SpawnError};
 use tokio::sync::{RwLock, watch};
@@ -46,6 +46,7 @@ pub(super) struct ContainerConfig {
     pub env: Values,
     pub workdir: String,
     pub mask: Arc<Mask>,
+    secrets: Vec<Secret>,
     /// What would be otherwise on Modal.
     pub differences: Vec<Difference>,
     /// Why Modal would not start it, under `--strict`.
@@ -86,6 +87,7 @@ impl ContainerConfig {
             env,
             workdir: workdir.unwrap_or_else(|| "/".into()),
             mask: Arc::new(variables.mask),
+            secrets: variables.secrets,
             differences: Vec::from_iter(difference),
             terminal: spec.terminal,
             overlays: spec.overlays,
@@ -139,6 +141,7 @@ fn main_command(entrypoint: &[String], cmd: &[String], asked: &[String]) -> Vec<
 
 pub(super) struct Container {
     pub runtime: sandlot_runtime::Container,
+    pub network: Arc<ContainerNetwork>,
     pub config: ContainerConfig,
     /// A sidecar's id and name.
     pub sidecar: Option<(SidecarId, String)>,
@@ -149,11 +152,14 @@ pub(super) struct Container {
 impl Container {
     pub fn new(
         runtime: sandlot_runtime::Container,
-        config: ContainerConfig,
+        network: Arc<ContainerNetwork>,
+        mut config: ContainerConfig,
         sidecar: Option<(SidecarId, String)>,
     ) -> Arc<Self> {
+        network.hide_secrets(&std::mem::take(&mut config.secrets));
         Arc::new(Self {
             runtime,
+            network,
             config,
             sidecar,
             mounted: Default::default(),

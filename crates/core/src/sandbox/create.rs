@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use sandlot_net::Egress;
+use sandlot_net::{Egress, TunnelGroup};
 use sandlot_parity::Difference;
 use sandlot_runtime::Limit;
 use tracing::Instrument;
@@ -76,6 +76,16 @@ pub(super) fn check_naming(context: &Context, app: &Object<App>) -> Result<Optio
     }
 }
 
+/// An app's functions reach the tunnels of the sandboxes that any of them has created.
+fn tunnel_group(table: &Table, spec: &SandboxSpec) -> TunnelGroup {
+    let parent = (spec.parent.as_ref()).and_then(|parent| table.get(&parent.sandbox_id));
+    match parent {
+        _ if spec.role.function_id().is_some() => TunnelGroup::Client(spec.app_id.to_string()),
+        Some(parent) => TunnelGroup::Server(parent.definition().app_id.to_string()),
+        None => TunnelGroup::None,
+    }
+}
+
 /// Consults the fault rules last, so that a create which is refused uses none of them up.
 fn admit(
     context: &Arc<Context>,
@@ -88,6 +98,8 @@ fn admit(
     let choice = context.runtime.choose(&spec.runtime)?;
     let asked = limits::requested(spec.resources, context.config.enforce_requests)?;
     limits::enforceable(context, asked)?;
+    // The vacancy holds the table's lock.
+    let tunnel_group = tunnel_group(table, &spec);
     let name = spec.labels.name.as_deref();
     let vacancy = table.reserve(&spec.app_id, name, &spec.role)?;
     let plan = context.faults.at_create(target);
@@ -141,6 +153,7 @@ fn admit(
         backend: choice.backend,
         limits: bounds.limits,
         egress: spec.egress,
+        tunnel_group,
         ports: spec.ports,
         before_start: spec.before_start,
     };

@@ -40,6 +40,7 @@ pub(super) async fn start(sandbox: &Arc<Sandbox>, spec: ExecSpec) -> Result<Arc<
     if container.config.volume_layout.would_show_link(&spec.argv) {
         sandbox.note_difference(Difference::VolumeIsLink);
     }
+    container.network.hide_secrets(&variables.secrets);
     let mut mask = container.config.mask.clone();
     if !variables.mask.is_empty() {
         Arc::<Mask>::make_mut(&mut mask).extend(variables.mask);

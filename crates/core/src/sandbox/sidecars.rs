@@ -1,8 +1,8 @@
-//! Containers beside the main one. They share its limits, and have their own files.
+//! Containers beside the main one. They share its limits, and have their own files and network.
 
 use std::sync::{Arc, OnceLock, Weak};
 
-use sandlot_net::Egress;
+use sandlot_net::{Attachment, ContainerNetwork, Egress, Layout};
 use sandlot_runtime::{ProcessHandle, SidecarNetwork};
 use tokio::sync::watch;
 use tracing::Instrument;
@@ -125,7 +125,12 @@ impl<'a> Sidecars<'a> {
     }
 
     /// Not cancel-safe.
-    pub async fn add(&self, name: String, spec: ContainerSpec) -> Result<Arc<Sidecar>> {
+    pub async fn add(
+        &self,
+        name: String,
+        spec: ContainerSpec,
+        egress: Egress,
+    ) -> Result<Arc<Sidecar>> {
         ids::check_name("container", &name)?;
         if name == "main" {
             return Err(Error::Invalid(
@@ -135,7 +140,7 @@ impl<'a> Sidecars<'a> {
         let (sandbox, context) = (self.sandbox, &self.sandbox.context);
         let egress = match sandbox.definition().block_network {
             true => Egress::Blocked,
-            false => Egress::Open,
+            false => egress,
         };
         let network = context.network.settings(&egress, false).await?;
         let platform = Platform {
@@ -157,21 +162,18 @@ impl<'a> Sidecars<'a> {
         let sidecar = (sandbox.recorder).with_sidecars(|all| reserve(all, sidecar))?;
         (sandbox.recorder).update(|history| history.differences.extend(&config.differences));
 
-        let runtime = match live
-            .runtime
-            .add_container(config.take_runtime_spec(), SidecarNetwork::Shared)
-            .await
-        {
-            Ok(runtime) => runtime,
+        let created =
+            self.create_container(&live, config.take_runtime_spec(), &sidecar.name, egress);
+        let (runtime, network) = match created.await {
+            Ok(created) => created,
             Err(error) => {
-                let error = Error::from(error);
                 sidecar.stop(Ending::start_failed(&error));
                 finish(sandbox, &sidecar, sidecar.ending().await).await;
                 return Err(error);
             }
         };
         let identity = (sidecar.id.clone(), sidecar.name.clone());
-        let container = Container::new(runtime, config, Some(identity));
+        let container = Container::new(runtime, Arc::new(network), config, Some(identity));
         sidecar.container.get_or_init(|| Arc::downgrade(&container));
         let started = start_main(sandbox, &container, &sidecar.main).await;
         match &started {
@@ -193,6 +195,45 @@ impl<'a> Sidecars<'a> {
         let span = tracing::debug_span!("sidecar", sandbox = %sandbox.id, name = sidecar.name);
         tokio::spawn(run.instrument(span));
         Ok(sidecar)
+    }
+
+    /// With a network namespace of its own, on the bridge that the first sidecar brings.
+    async fn create_container(
+        &self,
+        live: &Live,
+        spec: sandlot_runtime::ContainerSpec,
+        name: &str,
+        egress: Egress,
+    ) -> Result<(sandlot_runtime::Container, ContainerNetwork)> {
+        let context = &self.sandbox.context;
+        let namespace = async {
+            context
+                .runtime
+                .open_empty_network()
+                .await
+                .map_err(std::io::Error::other)
+        };
+        let (bridge, name) = (live.network.bridge(namespace).await?, name.to_owned());
+        let attachment = Attachment {
+            egress,
+            layout: Layout::Sidecar { bridge, name },
+            ..Attachment::default()
+        };
+        let container = live
+            .runtime
+            .add_container(spec, SidecarNetwork::Own)
+            .await?;
+        let attach = async {
+            let (sockets, source) = (container.take_sockets()?, Arc::new(container.clone()));
+            Ok(context.network.attach(sockets, source, attachment).await?)
+        };
+        match attach.await {
+            Ok(network) => Ok((container, network)),
+            Err(error) => {
+                container.kill().await;
+                Err(error)
+            }
+        }
     }
 }
 
@@ -251,6 +292,7 @@ async fn supervise(
     }
     let mut ending = sidecar.ending().await;
     container.runtime.kill().await;
+    container.network.close();
     container.commit_at_end(&sandbox.id, &mut ending).await;
     finish(sandbox, sidecar, ending).await;
 }

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use futures::future::OptionFuture;
 use rustix::process::Signal;
-use sandlot_net::{Attachment, ContainerNetwork, Egress, PortSpec};
+use sandlot_net::{Attachment, ContainerNetwork, Egress, PortSpec, TunnelGroup};
 use sandlot_runtime::{Backend, Exit, Limits, MemoryKill, ProcessHandle};
 use tracing::Instrument;
 
@@ -26,6 +26,7 @@ pub(super) struct Launch {
     pub backend: Backend,
     pub limits: Limits,
     pub egress: Egress,
+    pub tunnel_group: TunnelGroup,
     pub ports: Vec<PortSpec>,
     pub before_start: Option<BeforeStart>,
 }
@@ -127,7 +128,12 @@ impl Supervisor {
             }
         };
         let live = Arc::new(Live {
-            main: Container::new(runtime.main().clone(), launch.container, None),
+            main: Container::new(
+                runtime.main().clone(),
+                network.clone(),
+                launch.container,
+                None,
+            ),
             runtime,
             network,
             files_in_use: Default::default(),
@@ -165,6 +171,7 @@ impl Supervisor {
         );
         let attachment = Attachment {
             egress: std::mem::take(&mut launch.egress),
+            tunnel_group: std::mem::take(&mut launch.tunnel_group),
             ..Attachment::default()
         };
         let networks = &self.sandbox.context.network;

@@ -61,10 +61,16 @@ impl Drop for Slot {
     }
 }
 
+/// A new TCP socket in a container's namespace.
+pub(crate) async fn socket_inside(source: &dyn SocketSource) -> io::Result<TcpSocket> {
+    let socket = source.open_socket(SocketKind::Tcp).await?;
+    rustix::io::ioctl_fionbio(&socket, true)?;
+    Ok(TcpSocket::from_std_stream(socket.into()))
+}
+
 impl Inbound {
     pub async fn dial(&self, port: u16) -> io::Result<TcpStream> {
-        let stream = self
-            .socket_inside()
+        let stream = socket_inside(&*self.sockets)
             .await?
             .connect((Ipv4Addr::LOCALHOST, port).into())
             .await?;
@@ -78,15 +84,9 @@ impl Inbound {
     }
 
     pub async fn listen_inside(&self) -> io::Result<TcpListener> {
-        let socket = self.socket_inside().await?;
+        let socket = socket_inside(&*self.sockets).await?;
         socket.bind(SocketAddr::from((Ipv4Addr::LOCALHOST, 0)))?;
         socket.listen(MAX_CONNECTIONS as u32)
-    }
-
-    async fn socket_inside(&self) -> io::Result<TcpSocket> {
-        let socket = self.sockets.open_socket(SocketKind::Tcp).await?;
-        rustix::io::ioctl_fionbio(&socket, true)?;
-        Ok(TcpSocket::from_std_stream(socket.into()))
     }
 
     /// Hands each of `listener`'s connections to `carry`, until the sandbox ends.

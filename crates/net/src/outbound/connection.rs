@@ -10,38 +10,52 @@ use tokio::io::{AsyncWriteExt, copy_bidirectional};
 use tokio::net::TcpStream;
 use tokio::time::timeout;
 
-use super::{Proxy, Resolver, addresses_of, hello};
-use crate::ConnectionFault;
+use super::{Proxy, Resolver};
 use crate::faults::CutStream;
+use crate::intercept::Session;
 use crate::policy::{TLS_PORT, Verdict};
-use crate::relay::{prepare, relay};
+use crate::relay::{close_gently, prepare, relay};
+use crate::stream::{BoxStream, unread};
+use crate::{ConnectionFault, hello};
 
 const HELLO_TIMEOUT: Duration = Duration::from_secs(30);
 /// For each of a name's addresses but the last, which gets the kernel's own timeout.
 const NEXT_ADDRESS_AFTER: Duration = Duration::from_secs(5);
 
 pub(super) struct Connection {
-    pub proxy: Arc<Proxy>,
-    pub client: TcpStream,
+    proxy: Arc<Proxy>,
+    client: TcpStream,
     /// What the container dialled.
-    pub target: SocketAddrV4,
-    /// The name that it had looked up to get that address.
-    pub looked_up: Option<String>,
+    target: SocketAddrV4,
+    /// The name in its handshake, or the name that it had looked up, or else the address.
+    host: String,
+    /// What has been read from the client, which its server is still to get.
+    read: Vec<u8>,
+    cut_after: Option<u64>,
 }
 
 impl Connection {
+    pub fn new(
+        proxy: Arc<Proxy>,
+        client: TcpStream,
+        target: SocketAddrV4,
+        looked_up: Option<String>,
+    ) -> Self {
+        Self {
+            proxy,
+            client,
+            target,
+            host: looked_up.unwrap_or_else(|| target.ip().to_string()),
+            read: Vec::new(),
+            cut_after: None,
+        }
+    }
+
     pub async fn carry(mut self, verdict: Verdict) -> io::Result<()> {
         let (proxy, target) = (self.proxy.clone(), self.target);
         match verdict {
-            Verdict::Allow { dial, .. } => {
-                let carried = async {
-                    let host = self.looked_up.take();
-                    let host = host.unwrap_or_else(|| target.ip().to_string());
-                    let cut_after = self.inject_fault(&host).await?;
-                    self.join(TcpStream::connect(dial).await?, &[], cut_after)
-                        .await
-                };
-                proxy.while_allowed(target, None, carried).await
+            Verdict::Allow { .. } | Verdict::Intercept { .. } | Verdict::Sidecar(_) => {
+                (proxy.while_allowed(target, None, self.carry_by_address(verdict))).await
             }
             Verdict::NeedsName => self.carry_by_name().await,
             Verdict::Resolver => Resolver(proxy).serve_stream(&mut self.client).await,
@@ -49,75 +63,119 @@ impl Connection {
         }
     }
 
+    async fn carry_by_address(mut self, verdict: Verdict) -> io::Result<()> {
+        let is_named = self.proxy.policy().may_decrypt(self.target) && self.read_name().await;
+        self.inject_fault().await?;
+        let server = match verdict {
+            Verdict::Allow { dial, .. } if is_named && self.has_https_route() => {
+                return self.intercept(Some(dial)).await;
+            }
+            Verdict::Intercept { dial, .. } => return self.intercept(dial).await,
+            Verdict::Allow { dial, .. } => TcpStream::connect(dial).await?,
+            Verdict::Sidecar(name) => self.proxy.dial_sidecar(&name, self.target).await?,
+            _ => return Ok(()),
+        };
+        self.join(server).await
+    }
+
     /// Dials the name in the TLS handshake, whatever address the sandbox chose.
     async fn carry_by_name(mut self) -> io::Result<()> {
         let proxy = self.proxy.clone();
-        let Ok(Some(hello)) = timeout(HELLO_TIMEOUT, hello::read(&mut self.client)).await else {
+        if !self.read_name().await {
             let rule = "no TLS server name to match the allowlist";
             proxy.attempts.lock().by_address(self.target, false, rule);
             return Ok(());
-        };
-        let name = hello.name.as_str();
-        let record = |allowed, rule: &dyn Display| {
-            proxy.attempts.lock().by_name(name, TLS_PORT, allowed, rule)
-        };
-        if let Err(rule) = proxy.policy().may_dial_by_name(name) {
-            record(false, &rule);
-            return Ok(());
         }
-        let view = proxy.host.view().await.map_err(io::Error::other)?;
-        let addresses = addresses_of(name, &view).await;
+        let name = &self.host.clone();
+        let record = |allowed, rule: &dyn Display| {
+            proxy.attempts.lock().by_name(name, TLS_PORT, allowed, rule);
+        };
+        let allowed = proxy.policy().may_dial_by_name(name);
+        let lookup = match allowed.and_then(|()| proxy.lookup(name)) {
+            Ok(lookup) => lookup,
+            Err(rule) => {
+                record(false, &rule);
+                return Ok(());
+            }
+        };
+        let addresses = Resolver(proxy.clone()).addresses(name, lookup).await;
         if addresses.is_empty() {
             record(false, &"the name has no address");
         }
-        let cut_after = self.inject_fault(name).await?;
+        self.inject_fault().await?;
         for (index, address) in addresses.iter().enumerate() {
             let target = SocketAddrV4::new(*address, TLS_PORT);
-            let dial = match proxy.decide(&proxy.policy(), target, Some(name)) {
-                Verdict::Allow { dial, rule } => {
-                    record(true, &rule);
-                    dial
+            self.target = target;
+            let verdict = proxy.decide(&proxy.policy(), target, Some(name));
+            if let Some((allowed, rule)) = verdict.outcome() {
+                record(allowed, &rule);
+            }
+            let dial = match verdict {
+                Verdict::Allow { dial, .. } if !self.has_https_route() => {
+                    let is_last = index + 1 == addresses.len();
+                    let wait = if is_last {
+                        Duration::MAX
+                    } else {
+                        NEXT_ADDRESS_AFTER
+                    };
+                    let Ok(Ok(server)) = timeout(wait, TcpStream::connect(dial)).await else {
+                        continue;
+                    };
+                    return proxy
+                        .while_allowed(target, Some(name), self.join(server))
+                        .await;
                 }
-                Verdict::Deny(rule) => {
-                    record(false, &rule);
-                    continue;
-                }
+                Verdict::Allow { dial, .. } => Some(dial),
+                Verdict::Intercept { dial, .. } => dial,
                 _ => continue,
             };
-            let wait = if index + 1 < addresses.len() {
-                NEXT_ADDRESS_AFTER
-            } else {
-                Duration::MAX
-            };
-            if let Ok(Ok(server)) = timeout(wait, TcpStream::connect(dial)).await {
-                let joined = self.join(server, &hello.bytes, cut_after);
-                return proxy.while_allowed(target, Some(name), joined).await;
-            }
+            return proxy
+                .while_allowed(target, Some(name), self.intercept(dial))
+                .await;
         }
         Ok(())
     }
 
-    /// Refuses or delays the connection if a fault says so. Gives the bytes to cut it after.
-    async fn inject_fault(&self, host: &str) -> io::Result<Option<u64>> {
+    /// False unless the client opens with a TLS handshake that names a server.
+    async fn read_name(&mut self) -> bool {
+        let hello = timeout(HELLO_TIMEOUT, hello::read(&mut self.client, &mut self.read)).await;
+        let name = hello.ok().flatten().and_then(|hello| hello.name);
+        name.map(|name| self.host = name).is_some()
+    }
+
+    fn has_https_route(&self) -> bool {
+        let policy = self.proxy.policy();
+        policy.https_route(self.target, &self.host).is_some()
+    }
+
+    /// Refuses, delays or limits the connection if a fault says so.
+    async fn inject_fault(&mut self) -> io::Result<()> {
         let faults = self.proxy.faults.as_ref();
-        match faults.and_then(|faults| faults(host, self.target.port())) {
+        match faults.and_then(|faults| faults(&self.host, self.target.port())) {
             Some(ConnectionFault::Refuse) => return Err(io::ErrorKind::ConnectionRefused.into()),
-            Some(ConnectionFault::CutAfter(bytes)) => return Ok(Some(bytes)),
+            Some(ConnectionFault::CutAfter(bytes)) => self.cut_after = Some(bytes),
             Some(ConnectionFault::Delay(delay)) => delay.await,
             None => {}
         }
-        Ok(None)
+        Ok(())
     }
 
-    async fn join(
-        self,
-        mut server: TcpStream,
-        already_read: &[u8],
-        cut_after: Option<u64>,
-    ) -> io::Result<()> {
+    async fn intercept(self, dial: Option<SocketAddrV4>) -> io::Result<()> {
+        // HTTP and TLS mark their own ends.
+        close_gently(&self.client);
+        let stream = self.client;
+        let client: BoxStream = match self.cut_after {
+            Some(bytes_left) => Box::new(CutStream { stream, bytes_left }),
+            None => Box::new(stream),
+        };
+        let session = Session::new(self.proxy, self.target, self.host, dial);
+        session.serve(unread(self.read, client)).await
+    }
+
+    async fn join(self, mut server: TcpStream) -> io::Result<()> {
         prepare(&server)?;
-        server.write_all(already_read).await?;
-        let Some(bytes_left) = cut_after else {
+        server.write_all(&self.read).await?;
+        let Some(bytes_left) = self.cut_after else {
             relay(&self.client, &server, &self.proxy.pipes).await;
             return Ok(());
         };

@@ -1,5 +1,6 @@
 //! The sandbox's resolver.
 
+use std::hash::{DefaultHasher, Hash, Hasher};
 use std::io;
 use std::net::Ipv4Addr;
 use std::sync::Arc;
@@ -11,8 +12,8 @@ use tokio::sync::Semaphore;
 
 use super::{Proxy, upstream};
 use crate::host::HostView;
-use crate::policy::DNS_PORT;
-use crate::policy::ranges::{HOST_ALIAS, HOST_ALIAS_NAME};
+use crate::policy::ranges::{HOST_ALIAS, HOST_ALIAS_NAME, PLACEHOLDERS};
+use crate::policy::{DNS_PORT, Lookup};
 use crate::relay::close_gently;
 
 const MAX_QUERY_BYTES: usize = 512;
@@ -121,15 +122,47 @@ impl Resolver {
         if let Some(address) = proxy.bridge.get().and_then(|it| it.address_of(&name)) {
             return Ok(reply_with(query, vec![address]));
         }
-        if let Err(rule) = proxy.policy().may_resolve(&name) {
-            proxy.attempts.lock().by_name(&name, DNS_PORT, false, rule);
-            return Err(ResponseCode::NXDomain);
-        }
-        let view = proxy.host.view().await.or(Err(ResponseCode::ServFail))?;
-        let found = look_up(query, &view).await.ok_or(ResponseCode::ServFail)?;
+        let found = match proxy.lookup(&name) {
+            Ok(Lookup::Placeholder) => {
+                let address = self.placeholder(&name).ok_or(ResponseCode::NXDomain)?;
+                reply_with(query, vec![address])
+            }
+            Ok(Lookup::Host) => {
+                let view = proxy.host.view().await.or(Err(ResponseCode::ServFail))?;
+                look_up(query, &view).await.ok_or(ResponseCode::ServFail)?
+            }
+            Err(rule) => {
+                proxy.attempts.lock().by_name(&name, DNS_PORT, false, rule);
+                return Err(ResponseCode::NXDomain);
+            }
+        };
         let mut attempts = proxy.attempts.lock();
         addresses_in(&found).for_each(|address| attempts.remember_name(address, &name));
         Ok(found)
+    }
+
+    /// What the container would get for `name`.
+    pub async fn addresses(&self, name: &str, lookup: Lookup) -> Vec<Ipv4Addr> {
+        match (lookup, self.0.host.view().await) {
+            (Lookup::Placeholder, _) => Vec::from_iter(self.placeholder(name)),
+            (Lookup::Host, Ok(view)) => addresses_of(name, &view).await,
+            (Lookup::Host, Err(_)) => Vec::new(),
+        }
+    }
+
+    /// In a replay, a name that was not recorded resolves too, so that the miss can name the
+    /// request. But one without a dot is more likely that of a sidecar that is not running.
+    fn placeholder(&self, name: &str) -> Option<Ipv4Addr> {
+        let replay = self.0.interceptor.replay();
+        if !name.contains('.') && !replay.is_some_and(|it| it.index.has_host(name)) {
+            return None;
+        }
+        // Two names may share an address: a request names its server itself.
+        let mut hasher = DefaultHasher::new();
+        name.hash(&mut hasher);
+        PLACEHOLDERS
+            .hosts()
+            .nth(hasher.finish() as usize % PLACEHOLDERS.hosts().count())
     }
 }
 

@@ -2,7 +2,6 @@
 
 mod connection;
 mod dns;
-mod hello;
 mod proxy;
 mod sockets;
 mod upstream;
@@ -85,6 +84,8 @@ impl Outbound {
 
     pub fn attempts(&self) -> Vec<Attempt> {
         self.catch_up();
+        let sidecars = self.proxy.bridge.get().map(|it| it.sidecars());
+        sidecars.iter().flatten().for_each(|it| it.catch_up());
         self.proxy.attempts.lock().entries()
     }
 
@@ -122,7 +123,7 @@ impl Outbound {
 
     /// Takes one connection off the listener's queue. False when there is none.
     fn accept(&self, sockets: &Sockets) -> io::Result<bool> {
-        let mut attempts = self.proxy.attempts.lock();
+        let attempts = self.proxy.attempts.lock();
         let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
         let client = match accept_with(&sockets.listener, flags) {
             Ok(client) => client,
@@ -137,21 +138,18 @@ impl Outbound {
             return Ok(true);
         };
         let verdict = self.proxy.decide(&self.proxy.policy(), target, None);
-        match &verdict {
-            Verdict::Deny(rule) => {
-                attempts.by_address(target, false, rule);
+        if let Some((allowed, rule)) = verdict.outcome() {
+            attempts.by_address(target, allowed, rule);
+            if !allowed {
                 return Ok(true);
             }
-            Verdict::Allow { rule, .. } => attempts.by_address(target, true, rule),
-            _ => {}
         }
 
-        let connection = Connection {
-            proxy: self.proxy.clone(),
-            client: TcpStream::from_std(client.into())?,
-            target,
-            looked_up: attempts.name_of(*target.ip()),
-        };
+        let (client, looked_up) = (
+            TcpStream::from_std(client.into())?,
+            attempts.name_of(*target.ip()),
+        );
+        let connection = Connection::new(self.proxy.clone(), client, target, looked_up);
         let closed = self.proxy.closed.clone();
         tokio::spawn(async move {
             let _slot = slot;
@@ -172,7 +170,7 @@ impl Outbound {
             _ => otherwise.to_owned(),
         };
         let not_carried = "only TCP and the sandbox's own DNS are carried";
-        let mut attempts = self.proxy.attempts.lock();
+        let attempts = self.proxy.attempts.lock();
         sockets.firewall.read(|refusal| match refusal {
             Refusal::Tcp(target) => {
                 attempts.by_address(target, false, rule(target, "an earlier policy"))
@@ -187,7 +185,7 @@ impl Outbound {
                 let target = SocketAddrV4::new(address, 0);
                 attempts.by_address(target, false, rule(target, not_carried));
             }
-            Refusal::Lost => attempts.unlisted(false),
+            Refusal::Lost => attempts.lost(),
         })
     }
 }

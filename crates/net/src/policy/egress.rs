@@ -2,15 +2,18 @@
 
 use std::fmt;
 use std::net::{IpAddr, Ipv4Addr};
+use std::sync::Arc;
 
 use ipnet::{IpNet, Ipv4Net};
 
+use super::Routes;
 use crate::{Error, Result};
 
 /// Each range can become an nftables rule, and all rules must fit in one netlink message.
 const MAX_ENTRIES: usize = 1000;
 const MAX_DOMAIN_LENGTH: usize = 253;
 const MAX_LABEL_LENGTH: usize = 63;
+const MAX_SIDECAR_NAME_LENGTH: usize = 64;
 
 /// Where a sandbox may connect, within what the daemon's own flags allow.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -25,13 +28,40 @@ pub enum Egress {
     /// and it gets their settings without credentials.
     RestrictedBuild,
     Only(Allowlist),
+    /// A policy with `allow_tls_decryption`. The container trusts the daemon's certificates.
+    Decrypting(Arc<Routes>),
+    /// TCP to port 443 goes to the sidecar of this name, whatever the allowlist says.
+    ViaSidecar {
+        name: String,
+        allowlist: Option<Allowlist>,
+    },
 }
 
 impl Egress {
+    /// The same rules with `proxy_traffic_via_sidecar`.
+    pub fn via_sidecar(self, name: &str) -> Result<Self> {
+        let is_plain = |byte: u8| byte.is_ascii_alphanumeric() || b"-_".contains(&byte);
+        if !(1..=MAX_SIDECAR_NAME_LENGTH).contains(&name.len())
+            || !name.bytes().all(is_plain)
+            || name == "main"
+        {
+            return Err(Error::InvalidSidecarName);
+        }
+        let allowlist = match self {
+            Self::Open => None,
+            Self::Only(list) if list.domains.is_empty() && !list.is_from_routes => Some(list),
+            _ => return Err(Error::SidecarConflict),
+        };
+        let name = name.to_owned();
+        Ok(Self::ViaSidecar { name, allowlist })
+    }
+
     pub(super) fn allowlist(&self) -> Option<&Allowlist> {
         match self {
             Self::Only(list) => Some(list),
-            _ => None,
+            Self::Decrypting(routes) => routes.allowlist.as_ref(),
+            Self::ViaSidecar { allowlist, .. } => allowlist.as_ref(),
+            Self::Open | Self::Blocked | Self::Build | Self::RestrictedBuild => None,
         }
     }
 }
@@ -120,7 +150,7 @@ fn quote(entry: &str) -> String {
 pub(crate) struct Domain(String);
 
 impl Domain {
-    fn parse(text: &str) -> Result<Self> {
+    pub fn parse(text: &str) -> Result<Self> {
         let is_label = |label: &str| {
             (1..=MAX_LABEL_LENGTH).contains(&label.len())
                 && label.trim_matches('-') == label
@@ -138,8 +168,13 @@ impl Domain {
         }
     }
 
+    /// Without a wildcard's `*`.
+    pub fn suffix(&self) -> &str {
+        self.0.trim_start_matches('*')
+    }
+
     /// `name` is in lower case, with no final dot.
-    fn matches(&self, name: &str) -> bool {
+    pub fn matches(&self, name: &str) -> bool {
         match self.0.strip_prefix('*') {
             Some(suffix) => name.len() > suffix.len() && name.ends_with(suffix),
             None => name == self.0,

@@ -3,6 +3,7 @@
 mod egress;
 mod openings;
 pub(crate) mod ranges;
+mod routes;
 #[cfg(test)]
 mod tests;
 
@@ -11,8 +12,12 @@ use std::net::{IpAddr, Ipv4Addr, SocketAddr, SocketAddrV4};
 
 use ipnet::Ipv4Net;
 
+pub(crate) use egress::Domain;
 pub use egress::{Allowlist, Egress};
-use ranges::{Class, ENDPOINTS, HOST_ALIAS, HOST_ALIAS_NAME, RESOLVER, TUNNELS};
+use ranges::{
+    Class, ENDPOINTS, HOST_ALIAS, HOST_ALIAS_NAME, LOOPBACK, PLACEHOLDERS, RESOLVER, TUNNELS,
+};
+pub use routes::{HeaderReplacements, Route, Routes};
 
 pub(crate) const DNS_PORT: u16 = 53;
 pub(crate) const TLS_PORT: u16 = 443;
@@ -25,9 +30,23 @@ pub(crate) struct Flags {
     pub allow_net: Vec<Ipv4Net>,
     pub share_mirrors: bool,
     pub offline: bool,
+    pub mode: Mode,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) enum Mode {
+    #[default]
+    Live,
+    Record,
+    Replay,
 }
 
 impl Flags {
+    /// A replay judges addresses as the recorded run did, and then dials none of them.
+    fn refuses_outside(&self) -> bool {
+        self.offline && self.mode != Mode::Replay
+    }
+
     pub fn mirror_access(&self, egress: &Egress) -> MirrorAccess {
         match egress {
             Egress::Blocked => MirrorAccess::None,
@@ -78,6 +97,8 @@ pub(crate) struct Policy {
     pub tunnel_group: TunnelGroup,
     /// Whether the container has neighbours, whose names it may always look up.
     pub is_on_bridge: bool,
+    /// Whether the daemon had any mock when the container started.
+    pub has_mocks: bool,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -86,6 +107,13 @@ pub(crate) enum Verdict {
         dial: SocketAddrV4,
         rule: Rule,
     },
+    /// The daemon reads its HTTP. With no `dial`, only a mock or the recording can answer.
+    Intercept {
+        dial: Option<SocketAddrV4>,
+        rule: Rule,
+    },
+    /// It goes to port 443 of the sidecar of this name.
+    Sidecar(String),
     Deny(Rule),
     /// Only a domain can allow it: read the name from the TLS handshake, resolve it and ask again.
     NeedsName,
@@ -95,6 +123,26 @@ pub(crate) enum Verdict {
     Resolver,
 }
 
+impl Verdict {
+    /// Whether it allows the connection, and why. `None` if that is not settled.
+    pub fn outcome(&self) -> Option<(bool, Rule)> {
+        match self {
+            Self::Allow { rule, .. } | Self::Intercept { rule, .. } => Some((true, rule.clone())),
+            Self::Sidecar(_) => Some((true, Rule::Fixed("proxy_traffic_via_sidecar"))),
+            Self::Deny(rule) => Some((false, rule.clone())),
+            Self::NeedsName | Self::NeedsPublication | Self::Resolver => None,
+        }
+    }
+}
+
+/// Who answers for a name.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Lookup {
+    Host,
+    /// The daemon, with one of [`PLACEHOLDERS`].
+    Placeholder,
+}
+
 /// Why, in the words of the record.
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) enum Rule {
@@ -102,7 +150,7 @@ pub(crate) enum Rule {
     AllowHost(u16),
     AllowNet(Ipv4Net),
     ListedRange(Ipv4Net),
-    ListedDomain(egress::Domain),
+    ListedDomain(Domain),
 }
 
 impl Rule {
@@ -138,7 +186,7 @@ impl Policy {
         };
         let target = SocketAddrV4::new(address, target.port());
         if target == SocketAddrV4::new(RESOLVER, DNS_PORT) {
-            return if self.flags.offline {
+            return if self.is_isolated() {
                 Verdict::Deny(Rule::OFFLINE)
             } else {
                 Verdict::Resolver
@@ -151,18 +199,32 @@ impl Policy {
         if is_published && name.is_none() {
             return Verdict::NeedsPublication;
         }
+        if let Egress::ViaSidecar { name, .. } = &self.egress
+            && target.port() == TLS_PORT
+            && !LOOPBACK.contains(&address)
+        {
+            return Verdict::Sidecar(name.clone());
+        }
         let (dial, rule) = match self.opened_by_daemon(target, own) {
             Ok(opened) => opened,
             Err(rule) => return Verdict::Deny(rule),
         };
+        // A service that the operator opened is on this machine, in a replay too.
+        let is_local = matches!(rule, Rule::AllowHost(_)) && !self.mirrors.contains(&target);
+        let allow = |rule| match self.flags.mode {
+            _ if PLACEHOLDERS.contains(&address) => Verdict::Intercept { dial: None, rule },
+            Mode::Replay if !is_local => Verdict::Intercept { dial: None, rule },
+            Mode::Record if !is_local => Verdict::Intercept {
+                dial: Some(dial),
+                rule,
+            },
+            _ => Verdict::Allow { dial, rule },
+        };
         let Some(list) = self.egress.allowlist() else {
-            return Verdict::Allow { dial, rule };
+            return allow(rule);
         };
         if let Some(range) = list.range_of(address).or_else(|| list.range_of(*dial.ip())) {
-            return Verdict::Allow {
-                dial,
-                rule: Rule::ListedRange(range),
-            };
+            return allow(Rule::ListedRange(range));
         }
         if target.port() != TLS_PORT || list.domains.is_empty() {
             return Verdict::Deny(Rule::UNLISTED);
@@ -170,10 +232,23 @@ impl Policy {
         match name.map(|name| list.domain_of(name)) {
             None => Verdict::NeedsName,
             Some(None) => Verdict::Deny(Rule::UNLISTED),
-            Some(Some(domain)) => Verdict::Allow {
-                dial,
-                rule: Rule::ListedDomain(domain.clone()),
-            },
+            Some(Some(domain)) => allow(Rule::ListedDomain(domain.clone())),
+        }
+    }
+
+    /// Whether an allowed connection to `target` may belong to an `https` route, by its name.
+    pub fn may_decrypt(&self, target: SocketAddrV4) -> bool {
+        let has_route = matches!(&self.egress, Egress::Decrypting(routes) if routes.has_https());
+        has_route && target.port() == TLS_PORT && !LOOPBACK.contains(target.ip())
+    }
+
+    /// The headers to set, if a connection with this name in its handshake is to be decrypted.
+    pub fn https_route(&self, target: SocketAddrV4, name: &str) -> Option<&HeaderReplacements> {
+        match &self.egress {
+            Egress::Decrypting(routes) if self.may_decrypt(target) => {
+                routes.https_route(*target.ip(), name)
+            }
+            _ => None,
         }
     }
 
@@ -217,6 +292,14 @@ impl Policy {
             let dial = SocketAddrV4::new(Ipv4Addr::LOCALHOST, target.port());
             return Ok((dial, self.opened_on_host(target)?));
         }
+        if PLACEHOLDERS.contains(&address) && !self.is_isolated() {
+            let flag = if self.flags.mode == Mode::Replay {
+                "--replay"
+            } else {
+                "--mock"
+            };
+            return Ok((target, Rule::Fixed(flag)));
+        }
         let class = ranges::classify(address);
         if let Some(Class::Closed(what)) = class {
             return Err(Rule::Fixed(what));
@@ -224,7 +307,7 @@ impl Policy {
         if own.iter().any(|range| range.contains(&address)) {
             return Ok((target, self.opened_on_host(target)?));
         }
-        if self.flags.offline {
+        if self.flags.refuses_outside() {
             return Err(Rule::OFFLINE);
         }
         let rule = if class.is_none() {
@@ -248,7 +331,7 @@ impl Policy {
             Err(Rule::Fixed("the daemon's own port"))
         } else if *target.ip() == HOST_ALIAS && self.flags.allow_host.contains(&target.port()) {
             Ok(Rule::AllowHost(target.port()))
-        } else if self.flags.offline {
+        } else if self.flags.refuses_outside() {
             // A proxy on the host would lead off the machine.
             Err(Rule::OFFLINE)
         } else {
@@ -268,25 +351,36 @@ impl Policy {
         Some(Rule::Fixed(rule))
     }
 
-    /// Whether the sandbox may look `name` up. A query leaves the machine too.
-    pub fn may_resolve(&self, name: &str) -> Result<(), Rule> {
-        match &self.egress {
-            Egress::Blocked => Err(Rule::BLOCKED),
-            _ if name == HOST_ALIAS_NAME => Ok(()),
-            _ if self.flags.offline => Err(Rule::OFFLINE),
-            Egress::Only(list) if list.is_from_routes && list.domain_of(name).is_none() => {
-                Err(Rule::UNLISTED)
-            }
-            _ => Ok(()),
+    /// Whether the sandbox may look `name` up, and who answers. A query leaves the machine too.
+    pub fn lookup(&self, name: &str, is_mocked: bool) -> Result<Lookup, Rule> {
+        let is_answered_here = is_mocked || self.flags.mode == Mode::Replay;
+        let is_unlisted = |list: &Allowlist| list.is_from_routes && list.domain_of(name).is_none();
+        if self.egress == Egress::Blocked {
+            Err(Rule::BLOCKED)
+        } else if name == HOST_ALIAS_NAME {
+            Ok(Lookup::Host)
+        } else if self.flags.offline && !is_answered_here {
+            Err(Rule::OFFLINE)
+        } else if self.egress.allowlist().is_some_and(is_unlisted) {
+            Err(Rule::UNLISTED)
+        } else if is_answered_here {
+            Ok(Lookup::Placeholder)
+        } else {
+            Ok(Lookup::Host)
         }
     }
 
     /// Whether the name in a TLS handshake is worth resolving.
     pub fn may_dial_by_name(&self, name: &str) -> Result<(), Rule> {
-        match &self.egress {
-            Egress::Only(list) if list.domain_of(name).is_none() => Err(Rule::UNLISTED),
-            _ => self.may_resolve(name),
+        match self.egress.allowlist() {
+            Some(list) if list.domain_of(name).is_none() => Err(Rule::UNLISTED),
+            _ => Ok(()),
         }
+    }
+
+    /// Offline, with nothing to answer in the network's place.
+    fn is_isolated(&self) -> bool {
+        self.flags.refuses_outside() && !self.has_mocks
     }
 
     /// Whether no packet is to reach the proxy.
@@ -296,6 +390,6 @@ impl Policy {
 
     /// Whether the container can do without the proxy, on a host that has no nftables.
     pub fn keeps_everything_in(&self) -> bool {
-        self.egress == Egress::Blocked || (self.flags.offline && self.flags.allow_host.is_empty())
+        self.egress == Egress::Blocked || (self.is_isolated() && self.flags.allow_host.is_empty())
     }
 }

@@ -7,7 +7,7 @@ use std::ops::RangeInclusive;
 
 use ipnet::Ipv4Net;
 
-use super::ranges::{ENDPOINTS, HOST_ALIAS, RESERVED, RESOLVER, TUNNELS};
+use super::ranges::{ENDPOINTS, HOST_ALIAS, PLACEHOLDERS, RESERVED, RESOLVER, TUNNELS};
 use super::{DNS_PORT, Policy, TLS_PORT, Verdict};
 
 /// TCP destinations that must reach the proxy. To all others `connect()` fails.
@@ -64,7 +64,15 @@ impl Policy {
         let ranges = RESERVED
             .iter()
             .map(|(range, _)| *range)
-            .chain([own, listed, &self.flags.allow_net, &[TUNNELS, ENDPOINTS]].concat())
+            .chain(
+                [
+                    own,
+                    listed,
+                    &self.flags.allow_net,
+                    &[TUNNELS, ENDPOINTS, PLACEHOLDERS],
+                ]
+                .concat(),
+            )
             .chain(singles.map(Ipv4Net::from));
         cut(
             ranges.map(|range| (range.network().into(), range.broadcast().into())),

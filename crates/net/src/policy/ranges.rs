@@ -16,6 +16,10 @@ pub(crate) const SIDECARS: Ipv4Net = range([169, 254, 77, 128], 25);
 pub(crate) const TUNNELS: Ipv4Net = range([127, 77, 0, 0], 16);
 pub(crate) const ENDPOINTS: Ipv4Net = range([127, 78, 0, 0], 24);
 
+/// Given to the names that a mock or a recording answers for. They are reserved, so no real server
+/// has one, and nothing ever dials them.
+pub(crate) const PLACEHOLDERS: Ipv4Net = range([240, 77, 0, 0], 16);
+
 pub(crate) const HOST_ALIAS_NAME: &str = "host.sandlot.internal";
 pub(crate) const LOOPBACK: Ipv4Net = range([127, 0, 0, 0], 8);
 

@@ -133,7 +133,7 @@ fn allow_host_dials_loopback_even_offline() {
         }
     );
     assert!(!allows(&policy, "169.254.77.2:5433") && !allows(&policy, "192.168.1.5:5432"));
-    assert_eq!(policy.may_resolve("example.com"), Err(Rule::OFFLINE));
+    assert_eq!(policy.lookup("example.com", false), Err(Rule::OFFLINE));
 }
 
 #[test]
@@ -166,16 +166,16 @@ fn wildcards_match_at_any_depth_but_only_on_label_boundaries() {
 fn only_routes_filter_dns() {
     let list = Allowlist::parse(&["192.0.2.0/24"], &["example.com"]).unwrap();
     assert_eq!(
-        policy(Egress::Only(list.clone())).may_resolve("other.com"),
-        Ok(())
+        policy(Egress::Only(list.clone())).lookup("other.com", false),
+        Ok(Lookup::Host)
     );
     let routes = policy(Egress::Only(list.into_routes()));
     assert_eq!(
         (
-            routes.may_resolve("example.com"),
-            routes.may_resolve("other.com")
+            routes.lookup("example.com", false),
+            routes.lookup("other.com", false)
         ),
-        (Ok(()), Err(Rule::UNLISTED))
+        (Ok(Lookup::Host), Err(Rule::UNLISTED))
     );
 }
 
@@ -230,7 +230,7 @@ fn address() -> impl Strategy<Value = Ipv4Addr> {
         .iter()
         .map(|(range, _)| *range)
         .chain(own())
-        .chain([TUNNELS, ENDPOINTS])
+        .chain([TUNNELS, ENDPOINTS, PLACEHOLDERS])
     {
         edges.extend([range.network(), range.broadcast()]);
     }
@@ -272,6 +272,8 @@ prop_compose! {
         mirrors in prop::collection::vec(target(), 0..4),
         share_mirrors: bool,
         is_on_bridge: bool,
+        has_mocks: bool,
+        mode in prop::sample::select(vec![Mode::Live, Mode::Live, Mode::Record, Mode::Replay]),
         tunnel_group in prop::sample::select(vec![TunnelGroup::None, TunnelGroup::Client("a".into())]),
         offline in prop::bool::weighted(0.2),
     ) -> Policy {
@@ -283,7 +285,7 @@ prop_compose! {
             6 => Egress::RestrictedBuild,
             _ => Egress::Only(Allowlist::parse(&listed, &["*"][..usize::from(kind > 3)]).unwrap()),
         };
-        Policy { flags: Flags { daemon_port: DAEMON_PORT, allow_host, allow_net, share_mirrors, offline }, egress, mirrors, tunnel_group, is_on_bridge }
+        Policy { flags: Flags { daemon_port: DAEMON_PORT, allow_host, allow_net, share_mirrors, offline, mode }, egress, mirrors, tunnel_group, is_on_bridge, has_mocks }
     }
 }
 
@@ -310,6 +312,17 @@ proptest! {
     }
 
     #[test]
+    fn a_replay_dials_nothing_but_opened_ports_of_loopback(mut policy in any_policy(), targets in prop::collection::vec(target(), 50)) {
+        policy.flags.mode = Mode::Replay;
+        prop_assert_ne!(policy.lookup("a.com", false), Ok(Lookup::Host));
+        for target in targets {
+            if let Verdict::Allow { dial, .. } | Verdict::Intercept { dial: Some(dial), .. } = policy.decide(target.into(), Some("a.com"), &own()) {
+                prop_assert!(dial.ip().is_loopback() && policy.flags.allow_host.contains(&dial.port()), "{target}");
+            }
+        }
+    }
+
+    #[test]
     fn an_allowlist_holds_what_any_of_its_ranges_does(ranges in some_ranges(), address in address()) {
         let cidrs: Vec<_> = ranges.iter().map(Ipv4Net::to_string).collect();
         let list = Allowlist::parse(&cidrs, &[""; 0]).unwrap();
@@ -321,7 +334,7 @@ proptest! {
     fn an_allowlist_only_narrows(policy in any_policy(), targets in prop::collection::vec(target(), 50)) {
         let open = Policy { egress: Egress::Open, ..policy.clone() };
         for target in targets.into_iter().filter(|_| !matches!(policy.egress, Egress::Build | Egress::RestrictedBuild)) {
-            let passes = |policy: &Policy| matches!(policy.decide(target.into(), Some("a.com"), &own()), Verdict::Allow { .. });
+            let passes = |policy: &Policy| matches!(policy.decide(target.into(), Some("a.com"), &own()).outcome(), Some((true, _)));
             prop_assert!(!passes(&policy) || passes(&open), "{target}");
         }
     }

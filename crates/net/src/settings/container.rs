@@ -7,6 +7,9 @@ use super::{Mirrors, listener_addresses};
 use crate::policy::ranges::{HOST_ALIAS, HOST_ALIAS_NAME, RESOLVER};
 
 const ROOTS_PATH: &str = "/etc/sandlot/roots.pem";
+/// Where Modal puts its own authority for decrypted connections.
+const AUTHORITY_PATH: &str = "/etc/modal/sandbox-egress-ca.crt";
+const WGET_PATH: &str = "/etc/sandlot/wgetrc";
 const APT_PATH: &str = "/etc/apt/apt.conf.d/99sandlot";
 /// The readers of these also trust /etc/ssl/certs, or never did, so an image keeps its own roots.
 const HTTP_CLIENT_VARIABLES: [&str; 4] = [
@@ -38,10 +41,27 @@ impl ContainerSettings {
         self.env.extend(mirrors.env.clone());
         self.append(APT_PATH, &mirrors.apt);
         if !mirrors.roots.is_empty() {
-            self.use_roots(&mirrors.roots, &ROOTS_VARIABLES);
-            let setting = format!("Acquire::https::CaInfo \"{ROOTS_PATH}\";\n");
-            self.append(APT_PATH, &setting);
+            self.use_roots_everywhere(&mirrors.roots);
         }
+    }
+
+    /// Lets programs accept the certificates of decrypted connections, which are from `authority`.
+    pub(crate) fn trust_decryption(&mut self, host_roots: &str, authority: &str) {
+        self.use_roots_everywhere(host_roots);
+        self.use_roots(
+            host_roots,
+            &["AWS_CA_BUNDLE", "GRPC_DEFAULT_SSL_ROOTS_FILE_PATH"],
+        );
+        self.append(ROOTS_PATH, authority);
+        self.append(AUTHORITY_PATH, authority);
+        // With GnuTLS, wget reads no variable that names roots.
+        self.append(WGET_PATH, &format!("ca_certificate = {ROOTS_PATH}\n"));
+        self.env.insert("SYSTEM_WGETRC".into(), WGET_PATH.into());
+    }
+
+    /// Debian's package lists expire after a week, and a recording should not.
+    pub(crate) fn accept_old_package_lists(&mut self) {
+        self.append(APT_PATH, "Acquire::Check-Valid-Until \"false\";\n");
     }
 
     /// Lets HTTP clients reach tunnels and web endpoints, whose certificates are from `authority`.
@@ -54,12 +74,20 @@ impl ContainerSettings {
         self.bypass_proxy(listener_addresses);
     }
 
-    fn bypass_proxy<I: Iterator<Item = String>>(&mut self, hosts: impl Fn() -> I) {
+    pub(crate) fn bypass_proxy<I: Iterator<Item = String>>(&mut self, hosts: impl Fn() -> I) {
         for name in ["no_proxy", "NO_PROXY"] {
             if let Some(list) = self.env.get_mut(name).filter(|list| *list != "*") {
                 list.extend(hosts().map(|host| format!(",{host}")));
             }
         }
+    }
+
+    fn use_roots_everywhere(&mut self, host_roots: &str) {
+        self.use_roots(host_roots, &ROOTS_VARIABLES);
+        self.append(
+            APT_PATH,
+            &format!("Acquire::https::CaInfo \"{ROOTS_PATH}\";\n"),
+        );
     }
 
     fn use_roots(&mut self, host_roots: &str, variables: &[&str]) {

@@ -121,6 +121,27 @@ impl Mirrors {
         }
     }
 
+    /// The variables that decide which URLs are asked for. A proxy does not.
+    pub(super) fn locations(mut self) -> BTreeMap<String, String> {
+        self.env.retain(|name, _| is_location(name));
+        self.env
+    }
+
+    /// With a recording's locations, and no proxy.
+    pub(super) fn replaced_by(self, locations: &BTreeMap<String, String>) -> Self {
+        let mut mirrors = Self {
+            roots: self.roots,
+            ..Self::default()
+        };
+        // The recording may come from anyone.
+        let is_safe =
+            |(name, value): &(&String, &String)| is_location(name) && !value.contains('\0');
+        for (name, value) in locations.iter().filter(is_safe) {
+            mirrors.share(name, value);
+        }
+        mirrors
+    }
+
     fn share(&mut self, name: &str, value: &str) {
         let value = self.as_seen_inside(value);
         self.env.insert(name.to_owned(), value);
@@ -161,7 +182,9 @@ impl Mirrors {
             .scheme_str()
             .map(|scheme| if scheme == "https" { 443 } else { 80 });
         let (host, port) = (authority.host(), authority.port_u16().or(default_port)?);
-        if !host.eq_ignore_ascii_case("localhost") && host != "127.0.0.1" {
+        if !["localhost", "127.0.0.1", HOST_ALIAS_NAME]
+            .contains(&host.to_ascii_lowercase().as_str())
+        {
             match host.parse() {
                 Ok(address) => self.endpoints.push(SocketAddrV4::new(address, port)),
                 Err(_) => self.names.push((host.to_ascii_lowercase(), port)),
@@ -176,6 +199,10 @@ impl Mirrors {
             1,
         ))
     }
+}
+
+fn is_location(name: &str) -> bool {
+    MIRROR_VARIABLES.contains(&name) && name != "PIP_PROXY"
 }
 
 /// `text` without the user names and passwords of its URLs.

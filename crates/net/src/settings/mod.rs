@@ -2,6 +2,7 @@
 
 mod client;
 mod container;
+mod host_mirrors;
 mod ini;
 mod mirrors;
 mod roots;
@@ -10,6 +11,7 @@ use std::collections::BTreeMap;
 
 pub(crate) use client::client_env;
 pub use container::ContainerSettings;
+pub(crate) use host_mirrors::HostMirrors;
 pub(crate) use mirrors::Mirrors;
 
 use crate::inbound::AddressPool;

@@ -13,7 +13,7 @@ use sandlot_proto::client::probe::ProbeOneof;
 use sandlot_proto::client::sandbox_get_command_router_access_request::Target;
 use sandlot_proto::client::{self, *};
 
-use super::{decode, encode, network};
+use super::{decode, egress, encode, network};
 use crate::grpc::Access::Functions;
 use crate::grpc::Service::Client;
 use crate::grpc::{Call, RpcError, RpcResult, Rpcs};
@@ -126,7 +126,12 @@ async fn create(
         skip_thread_variables: resources.skip_num_threads_env_vars,
         timeout: decode::seconds(definition.timeout_secs).or(Some(DEFAULT_LIFETIME)),
         idle_timeout: definition.idle_timeout_secs.and_then(decode::seconds),
-        egress: network::egress(&definition)?,
+        egress: egress::of_sandbox(
+            call,
+            &definition,
+            &request.outbound_policy_ephemeral_secrets,
+        )
+        .await?,
         ports: network::ports(&definition)?,
         probe: definition.readiness_probe.take().map(probe).transpose()?,
         exit_snapshot: wants_exit_snapshot(call, &definition)?,
@@ -240,6 +245,7 @@ fn wants_exit_snapshot(call: &Call, definition: &client::Sandbox) -> RpcResult<b
     for (name, _) in flags.chain(texts).filter(|(_, is_on)| *is_on) {
         match name.as_str() {
             "enable_exit_snapshot" => is_wanted = true,
+            egress::VIA_SIDECAR => {}
             "enable_docker" | "enable_docker_in_gvisor" => {
                 return Err(RpcError::unsupported(format!(
                     "sandlot does not support Docker inside a sandbox ({name}). Run the other container as a sidecar."

@@ -4,6 +4,7 @@ mod apps;
 mod create;
 mod decode;
 mod dicts;
+mod egress;
 mod encode;
 mod exec;
 mod files;

@@ -1,12 +1,8 @@
-//! Egress rules, tunnels and connect tokens.
+//! Tunnels, connect tokens, and new egress rules for a running sandbox.
 
-use sandlot_net::{Allowlist, ConnectToken, Egress, PortKind, PortSpec, Tunnel};
+use sandlot_net::{ConnectToken, PortKind, PortSpec, Tunnel};
 use sandlot_proto::client;
 use sandlot_proto::client::generic_result::GenericStatus;
-use sandlot_proto::client::network_access::NetworkAccessType;
-use sandlot_proto::client::outbound_policy::redirect::Redirect;
-use sandlot_proto::client::outbound_policy::route::Route;
-use sandlot_proto::client::outbound_policy::{self, PortRange};
 use sandlot_proto::client::sandbox::OpenPortsOneof;
 use sandlot_proto::client::{
     GenericResult, SandboxCreateConnectTokenRequest, SandboxCreateConnectTokenResponse,
@@ -16,7 +12,7 @@ use sandlot_proto::router::{
     TaskSetExperimentalOutboundPolicyRequest, TaskSetNetworkAccessRequest,
 };
 
-use super::{decode, encode};
+use super::{decode, egress, encode};
 use crate::grpc::Access::Functions;
 use crate::grpc::Service::{Client, Router};
 use crate::grpc::{Call, RpcError, RpcResult, Rpcs};
@@ -78,13 +74,15 @@ async fn connect_token(
 }
 
 async fn set_routes(call: Call, request: SandboxSetOutboundPolicyRequest) -> RpcResult<()> {
-    let egress = from_routes(&request.outbound_policy.unwrap_or_default())?;
+    let policy = request.outbound_policy.unwrap_or_default();
+    let egress =
+        egress::from_routes(&call, &policy, &request.outbound_policy_ephemeral_secrets).await?;
     let link = call.sandbox(&request.sandbox_id).await?.network().await?;
     Ok(link.set_routes(egress).await?)
 }
 
 async fn set_access(call: Call, request: TaskSetNetworkAccessRequest) -> RpcResult<()> {
-    let egress = from_access(&request.network_access.unwrap_or_default())?;
+    let egress = egress::from_access(&request.network_access.unwrap_or_default())?;
     let link = call.sandbox(&request.task_id).await?.network().await?;
     Ok(link.set_egress(egress).await?)
 }
@@ -93,25 +91,10 @@ async fn set_header_replacements(
     _: Call,
     _: TaskSetExperimentalOutboundPolicyRequest,
 ) -> RpcResult<()> {
-    Err(no_decryption("_experimental_update_outbound_policy"))
-}
-
-/// Where a new sandbox may connect.
-pub(crate) fn egress(definition: &client::Sandbox) -> RpcResult<Egress> {
-    // It has no local meaning, but Modal would refuse a bad entry.
-    Allowlist::check_inbound(&definition.inbound_cidr_allowlist)?;
-    let access = match &definition.network_access {
-        _ if definition.block_network => Egress::Blocked,
-        Some(access) => from_access(access)?,
-        None => Egress::Open,
-    };
-    match (&definition.outbound_policy, access) {
-        (None, access) => Ok(access),
-        (Some(policy), Egress::Open) => from_routes(policy),
-        (Some(_), _) => Err(RpcError::invalid(
-            "outbound_policy cannot be used with block_network or an outbound allowlist.",
-        )),
-    }
+    Err(RpcError::unsupported(
+        "sandlot does not support TLS decryption by _experimental_update_outbound_policy, which Modal has \
+         deprecated. Use set_outbound_policy with OutboundRoute.https.",
+    ))
 }
 
 /// The tunnels that a new sandbox asks for.
@@ -146,81 +129,4 @@ fn port_spec(spec: &client::PortSpec) -> RpcResult<PortSpec> {
     };
     let port = PortSpec::parse_port(spec.port)?;
     Ok(PortSpec { port, kind })
-}
-
-fn from_access(access: &client::NetworkAccess) -> RpcResult<Egress> {
-    match NetworkAccessType::try_from(access.network_access_type) {
-        Ok(NetworkAccessType::Unspecified | NetworkAccessType::Open) => Ok(Egress::Open),
-        Ok(NetworkAccessType::Blocked) => Ok(Egress::Blocked),
-        Ok(NetworkAccessType::Allowlist) => {
-            let list = Allowlist::parse(&access.allowed_cidrs, &access.allowed_domains);
-            Ok(Egress::Only(list?))
-        }
-        // The getter would read a newer kind of rule as open.
-        Err(_) => Err(unsupported_rule("this kind of network_access")),
-    }
-}
-
-/// Only the last route can block, so the order of the others does not matter: they form a list.
-fn from_routes(policy: &client::OutboundPolicy) -> RpcResult<Egress> {
-    if policy.tls_decryption.is_some_and(|tls| tls.allowed) {
-        return Err(no_decryption("allow_tls_decryption=True"));
-    }
-    let misplaced =
-        || RpcError::invalid("An outbound policy has one OutboundRoute.any(), as its last route.");
-    let (last, routes) = policy.routes.split_last().ok_or_else(misplaced)?;
-    let (mut cidrs, mut domains) = (Vec::new(), Vec::new());
-    for route in routes {
-        match &route.route {
-            Some(Route::Ip(ip)) => {
-                check_plain(ip.transport, &ip.ports, &ip.redirect)?;
-                cidrs.extend(&ip.cidrs);
-            }
-            Some(Route::Tls(tls)) => {
-                check_plain(tls.transport, &tls.ports, &tls.redirect)?;
-                domains.extend(&tls.domains);
-            }
-            Some(Route::Https(_)) => return Err(no_decryption("OutboundRoute.https")),
-            Some(Route::Any(_)) => return Err(misplaced()),
-            None => return Err(unsupported_rule("this kind of outbound route")),
-        }
-    }
-    let list = Allowlist::parse(&cidrs, &domains)?;
-    let Some(Route::Any(rest)) = &last.route else {
-        return Err(misplaced());
-    };
-    match rest.redirect.as_ref().map(|to| &to.redirect) {
-        None => Ok(Egress::Open),
-        Some(Some(Redirect::Block(_))) => Ok(Egress::Only(list.into_routes())),
-        Some(_) => Err(unsupported_rule("routing through a proxy or a sidecar")),
-    }
-}
-
-/// The wire has these options before any SDK does. To ignore one would open more than was asked.
-fn check_plain(
-    transport: i32,
-    ports: &[PortRange],
-    redirect: &Option<outbound_policy::Redirect>,
-) -> RpcResult<()> {
-    let is_unspecified = transport == i32::from(outbound_policy::Transport::Unspecified);
-    if is_unspecified && ports.is_empty() && redirect.is_none() {
-        Ok(())
-    } else {
-        Err(unsupported_rule(
-            "a transport, ports or a redirect on an ip or tls route",
-        ))
-    }
-}
-
-fn unsupported_rule(what: &str) -> RpcError {
-    RpcError::unsupported(format!(
-        "sandlot does not support {what}. Use OutboundRoute.ip, .tls and .any().block()."
-    ))
-}
-
-fn no_decryption(option: &str) -> RpcError {
-    RpcError::unsupported(format!(
-        "sandlot does not support TLS decryption, which {option} needs. \
-         Allow the domain with OutboundRoute.tls, and give the sandbox its secret with secrets=."
-    ))
 }

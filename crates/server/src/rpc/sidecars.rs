@@ -2,16 +2,15 @@
 
 use sandlot_core::faults::Operation;
 use sandlot_core::sandbox::Sidecar;
-use sandlot_net::Egress;
 use sandlot_proto::client::{
     self, SandboxContainerCreateV2Request, SandboxContainerCreateV2Response,
 };
 use sandlot_proto::router::*;
 
-use super::{create, decode, encode, network};
+use super::{create, decode, egress, encode};
 use crate::grpc::Access::Functions;
 use crate::grpc::Service::{Client, Router};
-use crate::grpc::{Call, RpcError, RpcResult, Rpcs};
+use crate::grpc::{Call, RpcResult, Rpcs};
 
 pub(super) fn register(rpcs: &mut Rpcs) {
     rpcs.idempotent(Client, &["SandboxContainerCreateV2"], create_v2)
@@ -36,11 +35,7 @@ async fn create_v2(
 ) -> RpcResult<SandboxContainerCreateV2Response> {
     let sandbox = call.sandbox(&request.sandbox_id).await?;
     let definition = request.definition.unwrap_or_default();
-    if network::egress(&definition)? != Egress::Open && !sandbox.definition().block_network {
-        return Err(RpcError::unsupported(
-            "In sandlot a sidecar shares its Sandbox's network. Set the outbound rules on the Sandbox.",
-        ));
-    }
+    let egress = egress::of_sidecar(&definition)?;
     if definition
         .resources
         .as_ref()
@@ -55,7 +50,10 @@ async fn create_v2(
         request.ephemeral_secrets,
         request.secret_sources,
     );
-    let sidecar = sandbox.sidecars().add(request.container_name, spec).await?;
+    let sidecar = sandbox
+        .sidecars()
+        .add(request.container_name, spec, egress)
+        .await?;
     Ok(SandboxContainerCreateV2Response {
         container_id: sidecar.id.to_string(),
         container_name: sidecar.name.clone(),

@@ -5,37 +5,37 @@ use tokio::io::{AsyncRead, AsyncReadExt};
 
 const MAX_BYTES: u64 = 64 << 10;
 
-pub(super) struct Hello {
+pub(crate) struct Hello {
     /// In lower case, with no final dot.
-    pub name: String,
-    /// All that was read, for the real server.
-    pub bytes: Vec<u8>,
+    pub name: Option<String>,
+    /// What the client offers by ALPN.
+    pub protocols: Vec<Vec<u8>>,
 }
 
-/// `None` unless the stream opens with a TLS handshake that names a server.
-pub(super) async fn read(stream: impl AsyncRead + Unpin) -> Option<Hello> {
-    let mut stream = stream.take(MAX_BYTES);
-    let mut acceptor = Acceptor::default();
-    let mut bytes = Vec::with_capacity(2048);
+/// `None` unless the stream opens with a TLS handshake. `bytes` holds what has been read so far,
+/// and gets all that this reads.
+pub(crate) async fn read(stream: impl AsyncRead + Unpin, bytes: &mut Vec<u8>) -> Option<Hello> {
+    let (mut stream, mut acceptor, mut seen) = (stream.take(MAX_BYTES), Acceptor::default(), 0);
+    bytes.reserve(2048);
     loop {
-        let seen = bytes.len();
-        stream
-            .read_buf(&mut bytes)
-            .await
-            .ok()
-            .filter(|count| *count > 0)?;
         let mut unseen = &bytes[seen..];
         while !unseen.is_empty() {
             acceptor.read_tls(&mut unseen).ok()?;
             if let Some(accepted) = acceptor.accept().ok()? {
-                let name = accepted
-                    .client_hello()
-                    .server_name()?
-                    .trim_end_matches('.')
-                    .to_ascii_lowercase();
-                return Some(Hello { name, bytes });
+                let hello = accepted.client_hello();
+                let plain = |name: &str| name.trim_end_matches('.').to_ascii_lowercase();
+                return Some(Hello {
+                    name: hello.server_name().map(plain),
+                    protocols: hello.alpn().into_iter().flatten().map(Vec::from).collect(),
+                });
             }
         }
+        seen = bytes.len();
+        stream
+            .read_buf(bytes)
+            .await
+            .ok()
+            .filter(|count| *count > 0)?;
     }
 }
 
@@ -65,12 +65,10 @@ mod tests {
     async fn a_hello_that_arrives_byte_by_byte_is_read_and_kept() {
         let sent = hello_for("API.Example.com");
         let (mut near, far) = tokio::io::duplex(1);
-        let (_, hello) = tokio::join!(near.write_all(&sent), read(far));
-        let hello = hello.unwrap();
-        assert_eq!(
-            (hello.name.as_str(), hello.bytes),
-            ("api.example.com", sent)
-        );
+        let mut kept = Vec::new();
+        let (_, hello) = tokio::join!(near.write_all(&sent), read(far, &mut kept));
+        assert_eq!(hello.unwrap().name.unwrap(), "api.example.com");
+        assert_eq!(kept, sent);
     }
 
     #[tokio::test]
@@ -82,7 +80,8 @@ mod tests {
             b"GET / HTTP/1.1\r\nHost: example.com\r\n\r\n",
             b"",
         ] {
-            assert!(read(bytes).await.is_none());
+            let hello = read(bytes, &mut Vec::new()).await;
+            assert!(hello.is_none_or(|hello| hello.name.is_none()));
         }
     }
 }

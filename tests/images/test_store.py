@@ -71,6 +71,10 @@ def test_prune_spares_what_a_sandbox_or_a_kept_image_needs(new_host, identity):
     assert "Removed 0 images and 0 layers" in host.cli("image", "prune").out
     host.cli("image", "remove", BUSYBOX)
     host.cli("image", "prune", "--all")
+    assert stored_layers(host) == layers, "the daemon has handed all of them out"
+    for mark in host.home.glob("daemons/*/images/handed-out/*"):
+        os.utime(mark, (0, 0))
+    host.cli("image", "prune", "--all")
     assert len(layers - stored_layers(host)) == 1
     assert sh(running, "cat /b").out == "b\n"
     assert output(daemon, modal.Image.from_id(snapshot.object_id), "ls /a") == "/a\n"

@@ -44,7 +44,7 @@ class Host:
         self._is_wrapped = bool(wrap)
 
         with ExitStack() as cleanup:
-            cleanup.callback(_remove, self.folder)
+            cleanup.callback(remove_tree, self.folder)
             if self.identity != own_identity():
                 account = BorrowedAccount(self.identity, self.folder)
                 cleanup.callback(account.close)
@@ -104,7 +104,7 @@ def _link_or_copy(source: Path, target: Path) -> Path:
     return target
 
 
-def _remove(folder: Path) -> None:
+def remove_tree(folder: Path) -> None:
     # A user reaches the files of subordinate ids, and folders without permissions, only as the
     # root of a user namespace.
     as_root = {

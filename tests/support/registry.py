@@ -156,12 +156,15 @@ class Exchange(BaseHTTPRequestHandler):
         with contextlib.suppress(ConnectionError):  # The client was killed.
             self.server.answer(self)
 
+    do_HEAD = do_POST = do_GET
+
     def reply(self, status: int, body: bytes = b"", headers: dict | None = None) -> None:
         self.send_response(status)
         for name, value in ({"Content-Length": len(body)} | (headers or {})).items():
             self.send_header(name, value)
         self.end_headers()
-        self.wfile.write(body)
+        if self.command != "HEAD":
+            self.wfile.write(body)
 
     def pass_to(self, registry: Registry, change: Callable[[bytes], bytes] = bytes) -> None:
         """Answer as the registry does. `change` alters the body, but not its stated length."""
@@ -175,14 +178,20 @@ class Exchange(BaseHTTPRequestHandler):
 
 
 @contextlib.contextmanager
-def front(answer: Callable[[Exchange], None], tls: ssl.SSLContext | None = None):
+def front(
+    answer: Callable[[Exchange], None], tls: ssl.SSLContext | None = None, *, start: bool = True
+):
     """An HTTP server on loopback. It has a `host`, and the `paths` that were asked for."""
     with ThreadingHTTPServer(("127.0.0.1", 0), Exchange) as server:
         if tls:
             server.socket = tls.wrap_socket(server.socket, server_side=True)
         server.answer, server.paths = answer, []
         server.host = f"127.0.0.1:{server.server_port}"
-        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        server.start = threading.Thread(
+            target=server.serve_forever, args=(0.01,), daemon=True
+        ).start
+        if start:
+            server.start()
         try:
             yield server
         finally:

@@ -7,10 +7,11 @@ use std::time::{Duration, UNIX_EPOCH};
 use anyhow::bail;
 use bytesize::ByteSize;
 use nix::sys::signal::Signal::{SIGHUP, SIGINT, SIGTERM};
-use sandlot_core::Core;
 use sandlot_core::report::words::count;
-use sandlot_image::{Image, Listed, Origin, Prune, Pruned};
+use sandlot_core::{Config, Core};
+use sandlot_image::{Image, Listed, Origin, Prune, Pruned, Reference};
 
+use crate::local_store::LocalStore;
 use crate::options::StoreOptions;
 use crate::signals::Signals;
 
@@ -68,79 +69,157 @@ enum Action {
         /// Also drop stand-ins, the build cache and uploaded files
         #[arg(long, short)]
         all: bool,
+        /// Also drop the build cache that has been unused for this long, such as 7d
+        #[arg(long, env = "SANDLOT_OLDER_THAN", value_name = "DURATION", value_parser = humantime::parse_duration)]
+        older_than: Option<Duration>,
+        /// Also drop build cache, the least recently used first, until it fits in this size
+        #[arg(long, env = "SANDLOT_KEEP_SIZE", value_name = "SIZE")]
+        keep_size: Option<ByteSize>,
     },
 }
 
 pub async fn run(args: Args) -> anyhow::Result<()> {
     let mut signals = Signals::catch(&[SIGHUP, SIGINT, SIGTERM])?;
-    let core = Core::open(args.store.config()?, 0).await?;
-    let outcome = tokio::select! {
-        outcome = args.action.perform(&core) => outcome,
-        caught = signals.next() => Err(anyhow::anyhow!("stopped by {}", caught.signal)),
+    let stopped = async {
+        Err(anyhow::anyhow!(
+            "stopped by {}",
+            signals.next().await.signal
+        ))
     };
-    core.shutdown().await;
+    let (action, config) = (args.action, args.store.config()?);
+    let outcome = match action {
+        Action::Import { .. } | Action::Pull { .. } | Action::Tag { .. } | Action::Save { .. } => {
+            let core = Core::open(config, 0).await?;
+            let outcome = tokio::select! {
+                outcome = with_layers(action, &core) => outcome,
+                outcome = stopped => outcome,
+            };
+            core.shutdown().await;
+            outcome
+        }
+        _ => {
+            let store = LocalStore::open(&config).await?;
+            let outcome = tokio::select! {
+                outcome = with_records(action, &store, &config) => outcome,
+                outcome = stopped => outcome,
+            };
+            store.close();
+            outcome
+        }
+    };
+    print(&outcome?)
+}
+
+pub fn print(text: &str) -> anyhow::Result<()> {
     // A reader such as `head` may leave early.
-    match std::io::stdout().write_all(outcome?.as_bytes()) {
+    match std::io::stdout().write_all(text.as_bytes()) {
         Err(error) if error.kind() != std::io::ErrorKind::BrokenPipe => Err(error.into()),
         _ => Ok(()),
     }
 }
 
-impl Action {
-    /// Returns what to print.
-    async fn perform(self, core: &Core) -> anyhow::Result<String> {
-        let images = core.images();
-        Ok(match self {
-            Self::Import { tag, file } => id_line(&images.import(&tag, &or_stdin(file)).await?),
-            Self::Pull { tags } => {
-                let mut ids = String::new();
-                for tag in tags {
-                    ids += &id_line(&images.pull(&tag).await?);
-                }
-                ids
+/// The actions that unpack, pack or build layers. Returns what to print.
+async fn with_layers(action: Action, core: &Core) -> anyhow::Result<String> {
+    let images = core.images();
+    Ok(match action {
+        Action::Import { tag, file } => {
+            id_line(&sandlot_image::import(images, &tag, &or_stdin(file)).await?)
+        }
+        Action::Pull { tags } => {
+            let mut ids = String::new();
+            for tag in tags {
+                ids += &id_line(&core.builds().resolve(&tag, true).await?);
             }
-            Self::List { all, json } => {
-                let mut listed = images.list().await?;
-                listed.retain(|line| all || line.tag.is_some() || line.origin == Origin::Snapshot);
-                match json {
-                    true => serde_json::to_string_pretty(&listed)? + "\n",
-                    false => table(&listed),
-                }
+            ids
+        }
+        Action::Tag { source, tag } => {
+            let tag: Reference = tag.parse()?;
+            let image = match images.catalog().record(&source).await? {
+                Some(_) => images.get(&source).await?,
+                None => core.builds().resolve(&source, false).await?,
+            };
+            images.tag(&image.id, &tag).await?;
+            id_line(&image)
+        }
+        Action::Save { file } => {
+            if file.as_os_str() == "-" {
+                bail!("`image save` writes a file, not standard output; give it a path");
             }
-            Self::Tag { source, tag } => id_line(&images.tag(&source, &tag).await?),
-            Self::Save { file } => {
-                if file.as_os_str() == "-" {
-                    bail!("`image save` writes a file, not standard output; give it a path");
-                }
-                format!("Saved {}.\n", count(images.save(&file).await?, "image"))
+            format!(
+                "Saved {}.\n",
+                count(sandlot_image::save(images, &file).await?, "image")
+            )
+        }
+        _ => unreachable!("`run` sends it to `with_records`"),
+    })
+}
+
+/// The actions that start no launcher, but to remove layers. Returns what to print.
+async fn with_records(
+    action: Action,
+    store: &LocalStore,
+    config: &Config,
+) -> anyhow::Result<String> {
+    let catalog = &store.catalog;
+    Ok(match action {
+        Action::List { all, json } => {
+            let mut listed = catalog.list().await?;
+            listed.retain(|line| all || line.tag.is_some() || line.origin == Origin::Snapshot);
+            match json {
+                true => serde_json::to_string_pretty(&listed)? + "\n",
+                false => table(&listed, all),
             }
-            Self::Load { file } => {
-                format!(
-                    "Loaded {}.\n",
-                    count(images.load(&or_stdin(file)).await?, "image")
+        }
+        Action::Load { file } => {
+            format!(
+                "Loaded {}.\n",
+                count(
+                    sandlot_image::load(catalog, &or_stdin(file)).await?,
+                    "image"
                 )
+            )
+        }
+        Action::Remove { names } => {
+            for name in names {
+                catalog
+                    .remove(&name, sandlot_builder::stand_in_name(&name))
+                    .await?;
             }
-            Self::Remove { names } => {
-                for name in names {
-                    images.remove(&name).await?;
-                }
-                String::new()
+            String::new()
+        }
+        Action::Prune {
+            all,
+            older_than,
+            keep_size,
+        } => {
+            let options = Prune {
+                all,
+                older_than,
+                keep_size: keep_size.map(|size| size.0),
+                needed: store.needs_of_deployed_apps(config).await?,
+            };
+            let pruned = sandlot_image::prune(catalog, options).await?;
+            if let Some(trash) = &pruned.trash {
+                store.remove_tree(trash).await?;
             }
-            Self::Prune { all } => {
-                let prune = if all { Prune::All } else { Prune::Unused };
-                let needed = sandlot_server::needs_of_deployed_apps(core).await?;
-                let Pruned {
-                    images,
-                    layers,
-                    bytes,
-                } = images.prune(prune, needed).await?;
-                let (images, layers) = (count(images, "image"), count(layers, "layer"));
-                format!(
-                    "Removed {images} and {layers}, which freed {}.\n",
-                    ByteSize(bytes)
-                )
-            }
-        })
+            summary(&pruned)
+        }
+        _ => unreachable!("`run` sends it to `with_layers`"),
+    })
+}
+
+fn summary(pruned: &Pruned) -> String {
+    let (images, layers) = (count(pruned.images, "image"), count(pruned.layers, "layer"));
+    let removed = format!(
+        "Removed {images} and {layers}, which freed {}.\n",
+        ByteSize(pruned.bytes)
+    );
+    match pruned.handed_out {
+        0 => removed,
+        kept => format!(
+            "{removed}Kept {} that a running daemon's clients have used in the last 24 hours.\n",
+            count(kept, "image")
+        ),
     }
 }
 
@@ -160,13 +239,19 @@ fn id_line(image: &Image) -> String {
     format!("{}\n", image.id)
 }
 
-fn table(listed: &[Listed]) -> String {
+fn table(listed: &[Listed], with_makers: bool) -> String {
     let tags = listed.iter().flat_map(|line| &line.tag);
     let width = tags.map(String::len).max().unwrap_or(0).max(3);
-    let row = |[tag, id, origin, size, created]: [&str; 5]| {
-        format!("{tag:width$}  {id:25}  {origin:8}  {size:>10}  {created}\n")
+    let row = |[tag, id, origin, size, created, made_by]: [&str; 6]| {
+        let made_by = if with_makers {
+            made_by.replace(char::is_control, " ")
+        } else {
+            String::new()
+        };
+        let row = format!("{tag:width$}  {id:25}  {origin:8}  {size:>10}  {created:20}  {made_by}");
+        format!("{}\n", row.trim_end())
     };
-    let mut table = row(["TAG", "ID", "ORIGIN", "SIZE", "CREATED"]);
+    let mut table = row(["TAG", "ID", "ORIGIN", "SIZE", "CREATED", "MADE BY"]);
     for line in listed {
         let created = UNIX_EPOCH + Duration::from_secs(line.created.min(u32::MAX.into()));
         table += &row([
@@ -175,6 +260,7 @@ fn table(listed: &[Listed]) -> String {
             line.origin.name(),
             &ByteSize(line.size_bytes).to_string(),
             &humantime::format_rfc3339_seconds(created).to_string(),
+            line.made_by.as_deref().unwrap_or("-"),
         ]);
     }
     table

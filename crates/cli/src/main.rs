@@ -8,6 +8,7 @@ mod env;
 mod image;
 mod inject;
 mod inspect;
+mod local_store;
 mod logging;
 mod mock;
 mod options;

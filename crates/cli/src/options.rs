@@ -8,8 +8,8 @@ use anyhow::Context;
 use bytesize::ByteSize;
 use clap::builder::BoolishValueParser;
 use ipnet::IpNet;
+use sandlot_builder::Pull;
 use sandlot_core::Config;
-use sandlot_image::Pull;
 use sandlot_net::{Mock, Recording};
 
 #[derive(clap::Args, Clone)]

@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use ipnet::IpNet;
-use sandlot_image::Pull;
+use sandlot_builder::Pull;
 use sandlot_net::{Mock, Recording};
 
 #[derive(Debug, Default, Clone)]

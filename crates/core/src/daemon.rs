@@ -4,9 +4,11 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
+use sandlot_builder::{Builder, BuilderConfig};
+use sandlot_content::ContentStore;
 use sandlot_home::{DaemonDir, Durability, database};
-use sandlot_image::{Images, ImagesConfig};
-use sandlot_net::{Network, NetworkConfig};
+use sandlot_image::{Catalog, CatalogConfig, Images};
+use sandlot_net::{Network, NetworkConfig, Recording};
 use sandlot_runtime::{Runtime, RuntimeConfig};
 use tokio::task::spawn_blocking;
 use tokio_util::sync::CancellationToken;
@@ -66,12 +68,14 @@ impl Core {
         };
         let sandboxes = Sandboxes::new(context.clone());
         let builds = Builds {
-            images: context.images.clone(),
-            secrets: context.secrets.clone(),
-            volumes: context.volumes.clone(),
-            logs: context.logs.clone(),
+            context: context.clone(),
         };
-        let functions = Arc::new(Functions::new(store.clone(), &context, sandboxes.clone()));
+        let functions = Arc::new(Functions::new(
+            store.clone(),
+            &context,
+            sandboxes.clone(),
+            builds.clone(),
+        ));
         let workspace = Workspace {
             apps: context.apps.clone(),
             sandboxes: sandboxes.clone(),
@@ -147,6 +151,10 @@ impl Core {
         &self.context.images
     }
 
+    pub fn content(&self) -> &ContentStore {
+        self.images().catalog().content()
+    }
+
     pub fn network(&self) -> &Network {
         &self.context.network
     }
@@ -215,6 +223,7 @@ impl Core {
             let removed = self.collections.shutdown().await;
             warn_if_failed("removing ephemeral Dicts and Queues", removed);
         }
+        self.context.builder.shutdown().await;
         self.images().shutdown().await;
         self.volumes().shutdown().await;
         if !self.config().fresh {
@@ -290,24 +299,29 @@ async fn open_context(
         options: config.runtime.clone(),
     })
     .await?;
-    let images = ImagesConfig {
+    let catalog = CatalogConfig {
         home: config.home.clone(),
         daemon_id: dir.id.clone(),
-        scratch: dir.path.join("images"),
         fresh: config.fresh,
+    };
+    let builder = BuilderConfig {
+        strict: config.strict,
+        rerun_cached_steps: matches!(config.recording, Some(Recording::Record(_))),
         pull: config.pull,
         registry_mirror: config.registry_mirror.clone(),
         offline: config.offline,
     };
     let rest = async {
         let [store, reader, writer] = stores.await?;
-        let images = Images::open(images, runtime.clone(), network.clone())?;
+        let images = Images::open(Catalog::open(catalog)?, runtime.tree_jobs().clone());
+        let uploads = images.catalog().content().uploads.clone();
         let context = Context {
             daemon: dir.id.clone(),
             spool_folder,
             runtime: runtime.clone(),
+            builder: Builder::new(builder, images.clone(), network.clone())?,
             network,
-            volumes: Volumes::new(&config, dir, store.clone(), runtime.clone(), images.clone())?,
+            volumes: Volumes::new(&config, dir, store.clone(), runtime.clone(), uploads)?,
             images,
             apps: Arc::new(Apps::new(store.clone(), &config.home, &dir.id)),
             secrets: Arc::new(Secrets::new(store.clone())),

@@ -2,7 +2,7 @@
 
 use std::fmt::Display;
 
-use sandlot_image::ErrorKind;
+use sandlot_content::ErrorKind;
 use serde::{Deserialize, Serialize};
 
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -61,8 +61,8 @@ impl Error {
     }
 }
 
-impl From<sandlot_image::Error> for Error {
-    fn from(error: sandlot_image::Error) -> Self {
+impl From<sandlot_content::Error> for Error {
+    fn from(error: sandlot_content::Error) -> Self {
         let text = error.to_string();
         match error.kind() {
             ErrorKind::NotFound => Self::NotFound(text),

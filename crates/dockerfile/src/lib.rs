@@ -46,6 +46,8 @@ pub struct Instruction {
     pub flags: Vec<(String, String)>,
     pub arguments: String,
     pub heredocs: Vec<Heredoc>,
+    /// Whether a string of its JSON list spans lines.
+    pub continues_json_string: bool,
     /// The instruction as it was written, on one line.
     pub text: String,
 }
@@ -89,7 +91,7 @@ impl Keyword {
 
     fn flags(self) -> &'static [&'static str] {
         match self {
-            Self::Add => &["checksum", "chmod", "chown", "exclude", "link"],
+            Self::Add => &["checksum", "chmod", "chown", "exclude", "link", "unpack"],
             Self::Copy => &["chmod", "chown", "exclude", "from", "link", "parents"],
             Self::From => &["platform"],
             Self::Run => &["mount", "network"],
@@ -111,7 +113,8 @@ pub fn parse(text: &str) -> Result<Dockerfile> {
         stages: Vec::new(),
     };
     let mut count = 0;
-    while let Some((number, line)) = lines.next_instruction() {
+    while let Some(line) = lines.next_instruction() {
+        let number = line.number;
         let added = instruction(line, &mut lines).and_then(|step| {
             count += 1 + step.heredocs.len();
             if count > MAX_INSTRUCTIONS {
@@ -130,6 +133,11 @@ pub fn parse(text: &str) -> Result<Dockerfile> {
 }
 
 impl Dockerfile {
+    pub fn instructions(&self) -> impl Iterator<Item = &Instruction> {
+        let stages = self.stages.iter();
+        (self.globals.iter()).chain(stages.flat_map(|it| [&it.from].into_iter().chain(&it.steps)))
+    }
+
     fn add(&mut self, step: Instruction) -> Result<()> {
         match (step.keyword, self.stages.last_mut()) {
             (Keyword::From, _) => self.stages.push(Stage {
@@ -144,8 +152,9 @@ impl Dockerfile {
     }
 }
 
-fn instruction(text: String, lines: &mut lines::Lines) -> Result<Instruction> {
-    let (word, mut rest) = first_word(&text);
+fn instruction(line: lines::Joined, lines: &mut lines::Lines) -> Result<Instruction> {
+    let text = &line.text;
+    let (word, mut rest) = first_word(text);
     if text.contains('\0') {
         return Err(Error("it holds a NUL; save the file as UTF-8 text".into()));
     }
@@ -188,7 +197,8 @@ fn instruction(text: String, lines: &mut lines::Lines) -> Result<Instruction> {
         flags,
         arguments: rest.to_owned(),
         heredocs,
-        text,
+        continues_json_string: line.breaks_a_string() && json_list(rest).is_some(),
+        text: line.text,
     })
 }
 

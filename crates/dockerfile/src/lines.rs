@@ -16,6 +16,28 @@ pub struct Heredoc {
     pub expands: bool,
 }
 
+/// An instruction with its continuations joined.
+pub struct Joined {
+    /// Of its first line.
+    pub number: usize,
+    pub text: String,
+    /// Where in the text each continued line ended.
+    breaks: Vec<usize>,
+}
+
+impl Joined {
+    /// Whether a line ended between double quotes.
+    pub fn breaks_a_string(&self) -> bool {
+        let (mut in_string, mut escaped) = (false, false);
+        self.text.char_indices().any(|(at, c)| {
+            let is_broken = in_string && self.breaks.binary_search(&at).is_ok();
+            in_string ^= c == '"' && !escaped;
+            escaped = c == '\\' && !escaped;
+            is_broken
+        })
+    }
+}
+
 pub struct Lines<'a> {
     pub escape: char,
     lines: Enumerate<std::str::Lines<'a>>,
@@ -43,9 +65,8 @@ impl<'a> Lines<'a> {
         Ok(Self { escape, lines })
     }
 
-    /// The next instruction with its continuations joined, and the number of its first line.
-    pub fn next_instruction(&mut self) -> Option<(usize, String)> {
-        let mut number = None;
+    pub fn next_instruction(&mut self) -> Option<Joined> {
+        let (mut number, mut breaks) = (None, Vec::new());
         let mut joined = String::new();
         for (index, line) in self.lines.by_ref() {
             // An SDK puts its own FROM line before a file's text, and so before the file's BOM.
@@ -54,15 +75,30 @@ impl<'a> Lines<'a> {
                 continue;
             }
             number.get_or_insert(index + 1);
-            match line.trim_end().strip_suffix(self.escape) {
-                Some(start) => joined.push_str(start),
+            let line = if joined.is_empty() {
+                line.trim_start()
+            } else {
+                line
+            };
+            let start = line.trim_end().strip_suffix(self.escape);
+            // An escape character that is itself escaped continues nothing.
+            match start.filter(|start| !start.ends_with(self.escape)) {
+                Some(start) => {
+                    joined.push_str(start);
+                    breaks.push(joined.len());
+                }
                 None => {
                     joined.push_str(line);
                     break;
                 }
             }
         }
-        Some((number?, joined.trim().to_owned())).filter(|(_, line)| !line.is_empty())
+        let line = Joined {
+            number: number?,
+            text: joined.trim_end().to_owned(),
+            breaks,
+        };
+        Some(line).filter(|line| !line.text.is_empty())
     }
 
     /// Takes the bodies of the heredocs that `arguments` opens from the lines that follow.

@@ -1,9 +1,12 @@
 //! The name of an image in a registry.
+//!
+//! oci-spec has a parser too, but every run would pay for compiling its pattern, and it refuses
+//! IPv6 hosts and some tags that stores already hold.
 
 use std::fmt;
 use std::str::FromStr;
 
-use crate::{Error, Result};
+use sandlot_content::{Error, Result, is_hex};
 
 pub const DOCKER_HUB: &str = "docker.io";
 
@@ -72,10 +75,6 @@ fn parse(text: &str) -> Option<Reference> {
         repository,
         version: digest.map_or(Version::Tag(tag.into()), |d| Version::Digest(d.into())),
     })
-}
-
-pub fn is_hex(text: &str, length: usize) -> bool {
-    text.len() == length && text.bytes().all(|b| matches!(b, b'0'..=b'9' | b'a'..=b'f'))
 }
 
 pub fn is_digest(text: &str) -> bool {

@@ -13,7 +13,7 @@ use axum::routing::get;
 use futures::TryStreamExt;
 use http::Method;
 use http::header::{CONTENT_LENGTH, CONTENT_TYPE, ETAG};
-use sandlot_image::ContentHash;
+use sandlot_content::ContentHash;
 use tokio_util::io::ReaderStream;
 
 use crate::Server;
@@ -68,14 +68,15 @@ async fn transfer(
 async fn upload(server: &Server, hash: &ContentHash, body: Body) -> HttpResult<Response> {
     let uploaded = server
         .core
-        .images()
+        .content()
+        .uploads
         .upload(hash, body.into_data_stream().map_err(io::Error::other))
         .await?;
     Ok([(ETAG, format!("\"{}\"", uploaded.md5_hex))].into_response())
 }
 
 async fn download(server: &Server, hash: &ContentHash) -> HttpResult<Response> {
-    let file = server.core.images().open_file(hash).await?;
+    let file = server.core.content().uploads.open_file(hash).await?;
     let length = file
         .metadata()
         .ok()

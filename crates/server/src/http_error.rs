@@ -79,8 +79,8 @@ impl From<Error> for HttpError {
     }
 }
 
-impl From<sandlot_image::Error> for HttpError {
-    fn from(error: sandlot_image::Error) -> Self {
+impl From<sandlot_content::Error> for HttpError {
+    fn from(error: sandlot_content::Error) -> Self {
         Error::from(error).into()
     }
 }

@@ -203,6 +203,16 @@ impl Meta {
         }
     }
 
+    /// A file must not run as root because root takes the place of its owner.
+    pub fn set_owner(&mut self, uid: u64, gid: u64) {
+        (self.uid, self.gid) = (sandbox_id(uid), sandbox_id(gid));
+        for (id, set_id) in [(uid, Mode::SUID), (gid, Mode::SGID)] {
+            if id >= ID_COUNT {
+                self.mode &= !set_id.bits();
+            }
+        }
+    }
+
     pub fn read(file: impl AsFd, stat: &Stat) -> io::Result<Self> {
         let mut meta = Self::from_stat(stat);
         if let Ok(0) | Err(Errno::NOTSUP) = fs::flistxattr(&file, &mut [0u8; 1][..]) {

@@ -4,78 +4,21 @@
 //! unlisted parent such as `/tmp` the mode that it has below, and keeps needless whiteouts out.
 
 use std::collections::BTreeMap;
-use std::ffi::OsStr;
+use std::ffi::{OsStr, OsString};
 use std::fs::File;
 use std::io;
+use std::ops::Range;
 use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::rc::Rc;
 
 use rustix::fs::{self, AtFlags, FileType, Mode, OFlags, XattrFlags};
-use serde::{Deserialize, Serialize};
 
 use crate::entry::{self, Entry, Kind, Meta, OPAQUE};
 use crate::failure::{Context, Failure};
 use crate::stack::{self, Directory, Stack};
-use crate::{path, remove};
-
-/// Where a new layer goes.
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Target {
-    /// A path that does not exist yet.
-    pub into: PathBuf,
-    /// The layers that it will lie on, bottom first.
-    pub lowers: Vec<PathBuf>,
-    pub limits: Limits,
-}
-
-/// The most that one layer may hold.
-#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
-pub struct Limits {
-    pub entries: u64,
-    pub bytes: u64,
-    /// The extended attributes of directories, which wait in memory until the end.
-    pub attribute_bytes: u64,
-}
-
-impl Default for Limits {
-    fn default() -> Self {
-        Self {
-            entries: 5_000_000,
-            bytes: 256 << 30,
-            attribute_bytes: 256 << 20,
-        }
-    }
-}
-
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Usage {
-    pub entries: u64,
-    /// File data, without holes.
-    pub bytes: u64,
-}
-
-impl Usage {
-    pub(crate) fn grow(
-        &mut self,
-        entries: u64,
-        bytes: u64,
-        limits: &Limits,
-    ) -> Result<(), Failure> {
-        self.entries += entries;
-        self.bytes = self.bytes.saturating_add(bytes);
-        let passed = if self.entries > limits.entries {
-            format!("{} files", limits.entries)
-        } else if self.bytes > limits.bytes {
-            format!("{} bytes", limits.bytes)
-        } else {
-            return Ok(());
-        };
-        Err(Failure::invalid(format!(
-            "the layer holds more than the limit of {passed}"
-        )))
-    }
-}
+use crate::{Limits, Target, Usage, path, remove};
 
 /// A directory that exists in the new layer.
 struct Parent {
@@ -85,14 +28,32 @@ struct Parent {
     below: Directory,
 }
 
+impl Parent {
+    fn merged(&self) -> Directory {
+        let mut directory = self.below.clone();
+        directory.parts.insert(0, (0, self.own.clone()));
+        directory
+    }
+}
+
+/// What is remembered of each directory in the new layer.
+struct Written {
+    /// Applied last, since writing into a directory changes its time and may need its mode.
+    meta: Meta,
+    /// The layers that show in it, once it has been opened.
+    depths: Option<Vec<usize>>,
+}
+
 pub struct LayerWriter {
     /// The new layer on top of the lower ones.
     view: Stack,
     root: Rc<OwnedFd>,
     /// The last parent, under the path by which it was asked for: neighbours come in a row.
     last_parent: Option<(PathBuf, Rc<Parent>)>,
-    /// Applied last, since writing into a directory changes its time and may need its mode.
-    directories: BTreeMap<PathBuf, Meta>,
+    /// By their resolved paths.
+    directories: BTreeMap<OsString, Written>,
+    /// Write whiteouts and opaque directories even where the given lower layers have nothing.
+    pub keeps_deletions: bool,
     /// The owner of directories that have to be made up.
     pub default_owner: (u32, u32),
     usage: Usage,
@@ -105,11 +66,16 @@ impl LayerWriter {
     pub fn create(target: &Target) -> Result<Self, Failure> {
         fs::mkdir(&target.into, Mode::RWXU).at("create", &target.into)?;
         let view = Stack::open(&[&target.lowers[..], std::slice::from_ref(&target.into)].concat())?;
+        let root = Written {
+            meta: Meta::new_directory(),
+            depths: Some(view.root().depths()),
+        };
         Ok(Self {
             root: view.root().parts[0].1.clone(),
             view,
             last_parent: None,
-            directories: BTreeMap::from([(PathBuf::new(), Meta::new_directory())]),
+            directories: BTreeMap::from([(OsString::new(), root)]),
+            keeps_deletions: false,
             default_owner: (0, 0),
             usage: Usage::default(),
             attribute_bytes: 0,
@@ -128,6 +94,18 @@ impl LayerWriter {
             self.parent(path)?;
         }
         Ok(())
+    }
+
+    /// Whether `path` leads to a directory. Its parent is brought into the new layer.
+    pub fn shows_directory(&mut self, path: &Path) -> Result<bool, Failure> {
+        let Some((parent, name)) = path::split(path) else {
+            return Ok(true);
+        };
+        let found = self.parent(parent)?.merged().find_visible(name);
+        match found.at("look up", path)?.map(|found| found.file_type()) {
+            Some(FileType::Symlink) => self.view.is_directory(&self.view.resolve(path)?),
+            other => Ok(other == Some(FileType::Directory)),
+        }
     }
 
     pub fn add(&mut self, entry: Entry) -> Result<(), Failure> {
@@ -164,12 +142,25 @@ impl LayerWriter {
         Ok(fs::linkat(from, source, &parent.own, name, AtFlags::empty()).is_ok())
     }
 
+    /// A file that was just added.
+    pub fn read_written<'a>(&mut self, path: &Path) -> Result<Option<(Meta, Kind<'a>)>, Failure> {
+        let Some((parent, name)) = path::split(path) else {
+            return Ok(None);
+        };
+        let found = self
+            .parent(parent)?
+            .merged()
+            .find(name)
+            .at("look up", path)?;
+        found.map_or(Ok(None), |found| found.read(name).at("read", path))
+    }
+
     /// Hides all that the lower layers have in a directory.
     pub fn make_opaque(&mut self, path: &Path) -> Result<(), Failure> {
         let directory = self.parent(path)?;
         self.usage.grow(1, 0, &self.limits)?;
         if !directory.resolved.as_os_str().is_empty() {
-            return self.set_opaque(&directory.own).at("empty", path);
+            return (self.set_opaque(&directory.own, &directory.resolved)).at("empty", path);
         }
         // The overlay ignores the attribute on a layer's root.
         for name in directory.below.list().at("list", "/")?.keys() {
@@ -179,8 +170,25 @@ impl LayerWriter {
     }
 
     pub fn finish(self) -> Result<Usage, Failure> {
-        for (path, meta) in self.directories.iter().rev() {
-            let directory = stack::open_directory(&self.root, path).at("open", path)?;
+        let directories = self.directories.iter().rev();
+        let mut directories = directories
+            .map(|(path, it)| (Path::new(path), &it.meta))
+            .peekable();
+        let mut next = None;
+        while let Some((path, meta)) = directories.next() {
+            let directory = next
+                .take()
+                .unwrap_or_else(|| stack::open_directory(&self.root, path));
+            let directory = directory.at("open", path)?;
+            // Going up one step spares a walk down from the root.
+            if (directories.peek()).is_some_and(|next| Some(next.0) == path.parent()) {
+                next = Some(fs::openat(
+                    &directory,
+                    "..",
+                    stack::DIRECTORY,
+                    Mode::empty(),
+                ));
+            }
             meta.apply(directory.as_fd()).at("write", path)?;
         }
         Ok(self.usage)
@@ -202,6 +210,9 @@ impl LayerWriter {
     /// Whether this layer has put a file or link in the place of the directory or of one above it.
     /// Some tools then list the deletion of all that was inside, which must not follow the link.
     fn has_replaced(&self, directory: &Path) -> io::Result<bool> {
+        if self.directories.contains_key(directory.as_os_str()) {
+            return Ok(false);
+        }
         let mut current = self.root.clone();
         for name in directory {
             match stack::stat_if_present(&current, name)? {
@@ -221,20 +232,20 @@ impl LayerWriter {
         {
             return Ok(parent.clone());
         }
-        let mut directory = self.view.root();
-        let mut resolved = PathBuf::new();
-        for name in &self.view.resolve(path)? {
-            resolved.push(name);
-            let mut child = directory.child(name).at("open", &resolved)?;
-            if !matches!(child.parts.first(), Some((0, _))) {
-                self.usage.grow(1, 0, &self.limits)?;
-                let meta = self
-                    .copy_up(&directory, name, &child)
-                    .at("create", &resolved)?;
-                self.directories.insert(resolved.clone(), meta);
-                child = directory.child(name).at("open", &resolved)?;
-            }
-            directory = child;
+        let (start, rest) = self.split_at_written(path);
+        let directory = self.open_written(start).at("open", start)?;
+        let resolved = self.view.resolve_from(start, directory.clone(), rest)?;
+        let (end, rest) = self.split_at_written(&resolved);
+        let mut directory = match end == start {
+            true => directory,
+            false => self.open_written(end).at("open", end)?,
+        };
+        let mut so_far = end.to_owned();
+        for name in rest {
+            so_far.push(name);
+            self.usage.grow(1, 0, &self.limits)?;
+            let copied = self.copy_up(&directory, name, &so_far);
+            directory = copied.at("create", &so_far)?;
         }
         let (_, own) = directory.parts.remove(0);
         let parent = Rc::new(Parent {
@@ -246,7 +257,37 @@ impl LayerWriter {
         Ok(parent)
     }
 
-    fn copy_up(&mut self, parent: &Directory, name: &OsStr, below: &Directory) -> io::Result<Meta> {
+    /// The longest start of `path` that is a directory of the new layer, and the rest.
+    fn split_at_written<'a>(&self, path: &'a Path) -> (&'a Path, &'a Path) {
+        let is_written = |start: &&Path| self.directories.contains_key(start.as_os_str());
+        let start = path.ancestors().find(is_written).unwrap_or(Path::new(""));
+        let rest = &path.as_os_str().as_bytes()[start.as_os_str().len()..];
+        let rest = rest.strip_prefix(b"/").unwrap_or(rest);
+        (start, OsStr::from_bytes(rest).as_ref())
+    }
+
+    /// Opens a directory of the new layer, at a cost that does not grow with each of its parents.
+    fn open_written(&mut self, path: &Path) -> io::Result<Directory> {
+        let Some((parent, name)) = path::split(path) else {
+            return Ok(self.view.root());
+        };
+        let depths = (self.directories.get(path.as_os_str())).and_then(|it| it.depths.as_ref());
+        let last = self.last_parent.as_ref().map(|last| &last.1);
+        let directory = match (last, depths) {
+            (Some(last), _) if last.resolved.as_os_str() == parent => last.merged().child(name)?,
+            (_, Some(depths)) => self.view.root().reopen(path, depths)?,
+            (_, None) => self.open_written(parent)?.child(name)?,
+        };
+        let written = self.directories.get_mut(path.as_os_str());
+        match written.zip(directory.parts.first()) {
+            Some((written, (0, _))) => written.depths = Some(directory.depths()),
+            _ => return Err(io::ErrorKind::NotFound.into()),
+        }
+        Ok(directory)
+    }
+
+    /// Makes in the new layer a directory that is needed as a parent, as it is below. Opens it.
+    fn copy_up(&mut self, parent: &Directory, name: &OsStr, path: &Path) -> io::Result<Directory> {
         let own = &parent.parts[0].1;
         let found = parent.find(name)?;
         let deleted_here = match found {
@@ -261,14 +302,23 @@ impl LayerWriter {
         }
         fs::mkdirat(own, name, Mode::RWXU)?;
         if deleted_here {
-            self.set_opaque(&stack::open_directory(own, name)?)?;
+            self.set_opaque(&stack::open_directory(own, name)?, path)?;
         }
+        let directory = parent.child(name)?;
         let (uid, gid) = self.default_owner;
-        Ok(below.meta()?.unwrap_or_else(|| Meta {
+        let meta = directory.below_top().meta()?.unwrap_or_else(|| Meta {
             uid,
             gid,
             ..Meta::new_directory()
-        }))
+        });
+        let depths = Some(directory.depths());
+        self.directories
+            .insert(path.into(), Written { meta, depths });
+        Ok(directory)
+    }
+
+    fn may_have_below(&self, parent: &Parent, name: &OsStr) -> io::Result<bool> {
+        Ok(self.keeps_deletions || parent.below.find_visible(name)?.is_some())
     }
 
     fn write(&mut self, parent: &Parent, name: &OsStr, meta: Meta, kind: Kind) -> io::Result<()> {
@@ -285,10 +335,14 @@ impl LayerWriter {
                 if !merges {
                     fs::mkdirat(own, name, Mode::RWXU)?;
                 }
-                if (opaque || replaces) && parent.below.find_visible(name)?.is_some() {
-                    self.set_opaque(&stack::open_directory(own, name)?)?;
+                let path = parent.resolved.join(name);
+                if (opaque || replaces) && self.may_have_below(parent, name)? {
+                    self.set_opaque(&stack::open_directory(own, name)?, &path)?;
                 }
-                self.directories.insert(parent.resolved.join(name), meta);
+                let before = self.directories.remove(path.as_os_str());
+                let depths = before.and_then(|written| written.depths);
+                self.directories
+                    .insert(path.into(), Written { meta, depths });
                 return Ok(());
             }
             Kind::File(contents) => {
@@ -347,7 +401,7 @@ impl LayerWriter {
 
     /// A deletion applies to the lower layers only, wherever it comes in an archive.
     fn hide(&mut self, parent: &Parent, name: &OsStr) -> io::Result<()> {
-        if parent.below.find_visible(name)?.is_none() {
+        if !self.may_have_below(parent, name)? {
             return Ok(());
         }
         match stack::stat_if_present(&parent.own, name)?.map(|stat| stack::file_type(&stat)) {
@@ -359,15 +413,25 @@ impl LayerWriter {
                 0,
             )?,
             Some(FileType::Directory) => {
-                self.set_opaque(&stack::open_directory(&parent.own, name)?)?
+                let path = parent.resolved.join(name);
+                self.set_opaque(&stack::open_directory(&parent.own, name)?, &path)?
             }
             Some(_) => {}
         }
         Ok(())
     }
 
-    fn set_opaque(&mut self, directory: &OwnedFd) -> io::Result<()> {
+    fn set_opaque(&mut self, directory: &OwnedFd, path: &Path) -> io::Result<()> {
         self.last_parent = None;
+        if let Some(written) = self.directories.get_mut(path.as_os_str()) {
+            if written.depths.as_deref() == Some(&[0]) && stack::is_opaque(directory) {
+                return Ok(());
+            }
+            written.depths = Some(vec![0]);
+        }
+        for (_, written) in self.directories.range_mut(beneath(path)) {
+            written.depths = Some(vec![0]);
+        }
         // The overlay lists whiteouts as broken files in a directory that merges with nothing.
         for name in stack::names_in(directory)? {
             if stack::stat_if_present(directory, &name)?.is_some_and(|s| stack::is_whiteout(&s)) {
@@ -380,14 +444,14 @@ impl LayerWriter {
     fn remove(&mut self, parent: &Parent, name: &OsStr) -> io::Result<()> {
         self.last_parent = None;
         let path = parent.resolved.join(name);
-        let beneath = self.directories.range(path.clone()..).map(|(path, _)| path);
-        let gone: Vec<_> = beneath
-            .take_while(|p| p.starts_with(&path))
-            .cloned()
-            .collect();
-        for path in gone {
-            self.directories.remove(&path);
-        }
+        self.directories.remove(path.as_os_str());
+        (self.directories.extract_if(beneath(&path), |_, _| true)).for_each(drop);
         remove::remove_at(parent.own.as_fd(), name)
     }
+}
+
+/// The paths beneath a directory, in the order of their bytes, where `0` comes right after `/`.
+fn beneath(directory: &Path) -> Range<OsString> {
+    let with = |end: &str| OsString::from_iter([directory.as_os_str(), end.as_ref()]);
+    with("/")..with("0")
 }

@@ -7,19 +7,25 @@
 //! Trees and archives are untrusted. The kernel is never left to follow a link in one: links are
 //! resolved here, against the stack of layers, as if that stack were the root.
 
+mod changes;
+mod checksum;
 mod copy;
 mod entry;
 mod failure;
+mod headers;
 mod layer;
 mod meter;
+mod mode;
 mod pack;
 mod path;
 mod remove;
 mod stack;
 mod sync;
+mod target;
 mod unpack;
 mod users;
 pub mod volume;
+mod walk;
 
 use std::io;
 use std::path::{Path, PathBuf};
@@ -27,13 +33,16 @@ use std::path::{Path, PathBuf};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
+pub use changes::Changes;
 pub use copy::CopySpec;
 pub use entry::Meta;
 pub use failure::{Failure, FailureKind};
-pub use layer::{Limits, Target, Usage};
 pub use meter::TarMeter;
+pub use mode::ModeChange;
 pub use pack::pack;
 pub use remove::remove;
+pub use stack::directories_to;
+pub use target::{Limits, NewLayer, Target, Usage};
 pub use unpack::{Dialect, unpack};
 
 use failure::Context;
@@ -45,7 +54,7 @@ use stack::Stack;
 pub enum Request {
     /// Removes a path, if it exists.
     Remove { path: PathBuf },
-    /// Unpacks the tar on stdin beneath the directory `under` of a new layer. Answers [`Usage`].
+    /// Unpacks the tar on stdin beneath the directory `under` of a new layer. Answers [`NewLayer`].
     Unpack {
         target: Target,
         dialect: Dialect,
@@ -53,14 +62,32 @@ pub enum Request {
     },
     /// Writes a layer to stdout as a tar in [`Dialect::Native`].
     Pack { layer: PathBuf },
-    /// Copies layers, which may be changing, into one that has their effect. Answers [`Usage`].
+    /// Copies layers, which may be changing, into one that has their effect. Answers [`NewLayer`].
     Merge {
         layers: Vec<PathBuf>,
         target: Target,
     },
-    /// Turns the upper directory of a container that has ended into a layer. Answers [`Usage`].
+    /// Copies into a layer what a container has changed since the last such job, whose stdout is
+    /// this one's stdin unless this is the `first`. The target's lower layers are the container's
+    /// own. Answers [`Changes`], or null if only a job that is the `first` can tell.
+    Changes {
+        upper: PathBuf,
+        first: bool,
+        target: Target,
+    },
+    /// Answers a checksum of all that a layer holds, as a string.
+    Checksum { layer: PathBuf },
+    /// Waits until a layer is on the disk.
+    Sync { layer: PathBuf },
+    /// Makes a layer that holds only its root, with this owner and mode. Answers [`NewLayer`].
+    Empty {
+        owner: (u64, u64),
+        mode: u32,
+        target: Target,
+    },
+    /// Turns the upper directory of a container that has ended into a layer. Answers [`NewLayer`].
     Adopt { upper: PathBuf, target: Target },
-    /// Makes the layer of a Dockerfile's COPY. Answers [`Usage`].
+    /// Makes the layer of a Dockerfile's COPY. Answers [`NewLayer`].
     Copy { spec: CopySpec, target: Target },
     /// Answers the paths that a pattern matches, as strings.
     Glob {
@@ -80,6 +107,37 @@ pub enum Request {
     },
 }
 
+impl Request {
+    /// The folders that the job only reads, and those that it changes. It needs no others.
+    pub fn folders(&self) -> (Vec<&Path>, Vec<&Path>) {
+        fn all(layers: &[PathBuf]) -> Vec<&Path> {
+            layers.iter().map(PathBuf::as_path).collect()
+        }
+        fn parent(path: &Path) -> &Path {
+            path.parent().unwrap_or(path)
+        }
+        let (mut read, mut write, target) = match self {
+            Self::Remove { path } => (vec![], vec![parent(path)], None),
+            Self::Pack { layer } | Self::Checksum { layer } => (vec![&**layer], vec![], None),
+            Self::Sync { layer } => (vec![parent(layer)], vec![], None),
+            Self::Glob { layers, .. } | Self::Read { layers, .. } => (all(layers), vec![], None),
+            Self::Unpack { target, .. } | Self::Empty { target, .. } => {
+                (vec![], vec![], Some(target))
+            }
+            Self::Merge { layers, target } => (all(layers), vec![], Some(target)),
+            Self::Changes { upper, target, .. } => (vec![&**upper], vec![], Some(target)),
+            Self::Adopt { upper, target } => (vec![], vec![parent(upper)], Some(target)),
+            Self::Copy { spec, target } => (all(&spec.from), vec![], Some(target)),
+            Self::Volume { tree, job } => return volume::folders(tree, job),
+        };
+        if let Some(target) = target {
+            read.extend(all(&target.lowers));
+            write.push(parent(&target.into));
+        }
+        (read, write)
+    }
+}
+
 /// Does one job, with archives on stdin and stdout.
 pub fn serve(request: Request) -> Result<Value, Failure> {
     Ok(match request {
@@ -88,13 +146,28 @@ pub fn serve(request: Request) -> Result<Value, Failure> {
             target,
             dialect,
             under,
-        } => json!(unpack(io::stdin().lock(), &target, dialect, &under)?),
+        } => json!(target.describe(unpack(io::stdin().lock(), &target, dialect, &under)?)?),
         Request::Pack { layer } => json!(pack(&layer, raw_stdout()?)?),
-        Request::Merge { layers, target } => json!(merge(&layers, &target)?),
-        Request::Adopt { upper, target } => json!(adopt(upper, &target)?),
-        Request::Copy { spec, target } => json!(copy::copy(&spec, &target)?),
+        Request::Merge { layers, target } => json!(target.describe(merge(&layers, &target)?)?),
+        Request::Changes {
+            upper,
+            first,
+            target,
+        } => {
+            let last = (!first).then(|| io::stdin().lock());
+            json!(changes::copy_changes(&upper, last, raw_stdout()?, &target)?)
+        }
+        Request::Checksum { layer } => json!(checksum::of_layer(&layer)?),
+        Request::Sync { layer } => json!(sync::sync_tree(&layer, sync::Files::All)?),
+        Request::Empty {
+            owner,
+            mode,
+            target,
+        } => json!(target.describe(empty(owner, mode, &target)?)?),
+        Request::Adopt { upper, target } => json!(target.describe(adopt(upper, &target)?)?),
+        Request::Copy { spec, target } => json!(target.describe(copy::copy(&spec, &target)?)?),
         Request::Glob { layers, pattern } => {
-            let paths = copy::glob(&Stack::open(&layers)?, &pattern)?;
+            let paths = copy::expand(&Stack::open(&layers)?, &pattern, false)?;
             paths.iter().map(|path| path.to_string_lossy()).collect()
         }
         Request::Read {
@@ -117,6 +190,19 @@ fn merge(layers: &[PathBuf], target: &Target) -> Result<Usage, Failure> {
     let mut writer = LayerWriter::create(target)?;
     stack.walk(Path::new(""), &mut |entry| writer.add(entry))?;
     writer.finish()
+}
+
+fn empty((uid, gid): (u64, u64), mode: u32, target: &Target) -> Result<Usage, Failure> {
+    LayerWriter::create(target)?.finish()?;
+    let mut meta = entry::Meta::new_directory();
+    meta.mode = mode;
+    meta.set_owner(uid, gid);
+    let root = std::fs::File::open(&target.into);
+    (root.and_then(|root| meta.apply(std::os::fd::AsFd::as_fd(&root)))).at("write", "/")?;
+    Ok(Usage {
+        entries: 1,
+        bytes: 0,
+    })
 }
 
 fn adopt(upper: PathBuf, target: &Target) -> Result<Usage, Failure> {

@@ -1,15 +1,16 @@
 //! Bounds what a tar holds between its files' data, all of which the tar crate keeps in memory.
 
-use std::cell::Cell;
+use std::cell::{Cell, RefCell};
 use std::io::{self, Read};
 
-const MAX_HEADER_BYTES: u64 = 16 << 20;
+const MAX_HEADER_BYTES: usize = 16 << 20;
 
 #[derive(Default)]
 pub struct TarMeter {
     position: Cell<u64>,
     in_data: Cell<bool>,
-    header_bytes: Cell<u64>,
+    /// What has been read since the last data.
+    headers: RefCell<Vec<u8>>,
 }
 
 impl TarMeter {
@@ -26,8 +27,15 @@ impl TarMeter {
         self.in_data.set(true);
         let result = work();
         self.in_data.set(false);
-        self.header_bytes.set(0);
+        self.headers.borrow_mut().clear();
         result
+    }
+
+    /// The whole blocks that have been read since the last data.
+    pub(crate) fn take_headers(&self) -> Vec<u8> {
+        let mut headers = self.headers.take();
+        headers.drain(..headers.len() % crate::pack::BLOCK as usize);
+        headers
     }
 
     pub(crate) fn position(&self) -> u64 {
@@ -44,8 +52,11 @@ impl<R: Read> Read for Metered<'_, R> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         let (length, meter) = (self.reader.read(buffer)?, self.meter);
         meter.position.update(|bytes| bytes + length as u64);
-        meter.header_bytes.update(|bytes| bytes + length as u64);
-        if !meter.in_data.get() && meter.header_bytes.get() > MAX_HEADER_BYTES {
+        let mut headers = meter.headers.borrow_mut();
+        if !meter.in_data.get() {
+            headers.extend_from_slice(&buffer[..length]);
+        }
+        if headers.len() > MAX_HEADER_BYTES {
             return Err(io::Error::other("over 16 MiB that belong to no file"));
         }
         Ok(length)

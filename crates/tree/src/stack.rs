@@ -1,12 +1,12 @@
 //! Reads a stack of layers the way an overlay mount would show it, without mounting.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::BTreeMap;
 use std::ffi::{OsStr, OsString};
 use std::fs::File;
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
-use std::path::{Component, Path, PathBuf};
+use std::path::{Path, PathBuf};
 use std::rc::Rc;
 
 use rustix::fs::{self, AtFlags, FileType, Mode, OFlags, ResolveFlags, Stat};
@@ -77,7 +77,7 @@ pub fn names_in(directory: impl AsFd) -> io::Result<Vec<OsString>> {
     Ok(names)
 }
 
-fn is_opaque(directory: &OwnedFd) -> bool {
+pub fn is_opaque(directory: &OwnedFd) -> bool {
     let mut value = [0u8];
     fs::fgetxattr(directory, OPAQUE, &mut value[..]) == Ok(1) && value == *b"y"
 }
@@ -141,6 +141,33 @@ impl Directory {
             }
         }
         Ok(listing)
+    }
+
+    pub fn depths(&self) -> Vec<usize> {
+        self.parts.iter().map(|part| part.0).collect()
+    }
+
+    /// The same directory as the layers under the top one show it.
+    pub fn below_top(&self) -> Directory {
+        let parts = self.parts.iter().filter(|part| part.0 > 0).cloned();
+        Directory {
+            parts: parts.collect(),
+            opaque: self.opaque,
+        }
+    }
+
+    /// Opens a directory beneath this one again, in the layers where it was seen, with one call
+    /// for each. A running sandbox may have moved it since.
+    pub fn reopen(&self, path: &Path, depths: &[usize]) -> io::Result<Directory> {
+        let mut directory = Directory::default();
+        let was_seen = |depth| depths.binary_search(depth).is_ok();
+        for (depth, root) in self.parts.iter().filter(|part| was_seen(&part.0)) {
+            match open_directory(root, path) {
+                Err(Errno::NOENT | Errno::NOTDIR | Errno::LOOP | Errno::XDEV) => {}
+                opened => directory.parts.push((*depth, Rc::new(opened?))),
+            }
+        }
+        Ok(directory)
     }
 
     pub fn meta(&self) -> io::Result<Option<Meta>> {
@@ -208,49 +235,70 @@ impl Stack {
 
     /// Follows every link in `path`. Names that do not exist stay as they are.
     pub fn resolve(&self, path: &Path) -> Result<PathBuf, Failure> {
-        let mut resolved = PathBuf::new();
-        let mut directory = self.root();
-        let mut rest = path.to_owned();
-        let mut links = 0;
-        loop {
-            let mut parts = rest.components();
-            let Some(part) = parts.next() else {
-                return Ok(resolved);
-            };
-            let mut next = parts.as_path().to_owned();
-            match part {
-                Component::RootDir => (resolved, directory) = (PathBuf::new(), self.root()),
-                Component::ParentDir => {
+        self.resolve_from(Path::new(""), self.root(), path)
+    }
+
+    /// The same for a path that starts in `directory`, which is at the resolved path `start`.
+    pub fn resolve_from(
+        &self,
+        start: &Path,
+        directory: Directory,
+        path: &Path,
+    ) -> Result<PathBuf, Failure> {
+        match self.follow_links(start.to_owned(), directory, path) {
+            Err(error) if Errno::from_io_error(&error) == Some(Errno::LOOP) => {
+                Err(Failure::invalid(format!(
+                    "{:?} leads through more than {MAX_SYMLINKS} symbolic links",
+                    start.join(path)
+                )))
+            }
+            Ok(resolved) => path::check_length(&resolved).map(|()| resolved),
+            failed => failed.at("look up", start.join(path)),
+        }
+    }
+
+    /// No link leads out of the root: `..` stops there, and an absolute target starts there.
+    fn follow_links(
+        &self,
+        mut resolved: PathBuf,
+        mut directory: Directory,
+        path: &Path,
+    ) -> io::Result<PathBuf> {
+        let reversed = |path: &Path| path.iter().rev().map(OsString::from).collect::<Vec<_>>();
+        let (mut pending, mut links) = (reversed(path), 0);
+        while let Some(name) = pending.pop() {
+            match name.as_bytes() {
+                b"." => {}
+                b"/" => (resolved, directory) = (PathBuf::new(), self.root()),
+                b".." => {
                     resolved.pop();
-                    directory = self.directory(&resolved)?;
+                    directory = self.descend(&resolved)?;
                 }
-                Component::Normal(name) => match directory.find(name).at("look up", path)? {
+                _ => match directory.find(&name)? {
                     Some(found) if found.file_type() == FileType::Symlink => {
                         links += 1;
                         if links > MAX_SYMLINKS {
-                            return Err(Failure::invalid(format!(
-                                "{path:?} leads through more than {MAX_SYMLINKS} symbolic links"
-                            )));
+                            return Err(Errno::LOOP.into());
                         }
-                        next = found.link_target(name).at("follow", path)?.join(next);
+                        pending.extend(reversed(&found.link_target(&name)?));
                     }
                     _ => {
-                        directory = directory.child(name).at("look up", path)?;
+                        directory = directory.child(&name)?;
                         resolved.push(name);
-                        path::check_length(&resolved)?;
                     }
                 },
-                Component::CurDir | Component::Prefix(_) => {}
             }
-            rest = next;
         }
+        Ok(resolved)
+    }
+
+    fn descend(&self, resolved: &Path) -> io::Result<Directory> {
+        (resolved.iter()).try_fold(self.root(), |directory, name| directory.child(name))
     }
 
     /// The directory at a resolved path.
     pub fn directory(&self, path: &Path) -> Result<Directory, Failure> {
-        path.iter()
-            .try_fold(self.root(), |directory, name| directory.child(name))
-            .at("open", path)
+        self.descend(path).at("open", path)
     }
 
     /// What shows at a path whose parent is resolved. The root is never found.
@@ -288,60 +336,29 @@ impl Stack {
     }
 
     /// Visits all beneath the resolved directory `start`, parents first, with paths relative to it.
-    /// It holds descriptors for two directories at most, however deep the tree is.
     pub fn walk(
         &self,
         start: &Path,
         visit: &mut dyn FnMut(Entry) -> Result<(), Failure>,
     ) -> Result<(), Failure> {
-        let start = self.directory(start)?;
-        let depths = |directory: &Directory| directory.parts.iter().map(|part| part.0).collect();
-        let mut pending: Vec<(PathBuf, Vec<usize>)> = vec![(PathBuf::new(), depths(&start))];
-        let mut first_names = HashMap::new();
-        while let Some((parent, layers)) = pending.pop() {
-            let directory = reopen(&start, &parent, &layers).at("open", &parent)?;
-            for (name, found) in directory.list().at("list", &parent)? {
-                let path = parent.join(&name);
-                path::check_length(&path)?;
-                let inode = (found.stat.st_dev, found.stat.st_ino);
-                let (meta, kind) = if found.file_type() == FileType::Directory {
-                    let child = directory.child(&name).at("open", &path)?;
-                    let meta = child.meta().at("read", &path)?;
-                    pending.push((path.clone(), depths(&child)));
-                    let opaque = child.opaque;
-                    let meta = meta.unwrap_or_else(|| Meta::from_stat(&found.stat));
-                    (meta, Kind::Directory { opaque })
-                } else if found.stat.st_nlink > 1
-                    && let Some(first) = first_names.get(&inode)
-                {
-                    (
-                        Meta::from_stat(&found.stat),
-                        Kind::HardLink(PathBuf::clone(first)),
-                    )
-                } else if let Some((meta, kind)) = found.read(&name).at("read", &path)? {
-                    // The overlay makes all of an upper's whiteouts links to one inode.
-                    if found.stat.st_nlink > 1 && !matches!(kind, Kind::Whiteout) {
-                        first_names.insert(inode, path.clone());
-                    }
-                    (meta, kind)
-                } else {
-                    continue;
-                };
-                visit(Entry { path, meta, kind })?;
-            }
-        }
-        Ok(())
+        crate::walk::walk(self.directory(start)?, visit)
     }
 }
 
-/// Opens `path` in the layers where a walk saw it, unless a running sandbox has moved it since.
-fn reopen(start: &Directory, path: &Path, depths: &[usize]) -> io::Result<Directory> {
-    let mut directory = Directory::default();
-    for (depth, root) in start.parts.iter().filter(|part| depths.contains(&part.0)) {
-        match open_directory(root, path) {
-            Err(Errno::NOENT | Errno::NOTDIR | Errno::LOOP | Errno::XDEV) => {}
-            opened => directory.parts.push((*depth, Rc::new(opened?))),
+/// The directories that `path` leads to through `layers`, from the root down and free of links.
+/// Each comes with its status, if a layer has it. Anything else on the way is an error.
+pub fn directories_to(layers: &[PathBuf], path: &Path) -> io::Result<Vec<(PathBuf, Option<Stat>)>> {
+    let stack = Stack::open(layers).map_err(io::Error::other)?;
+    let (mut directory, mut so_far) = (stack.root(), PathBuf::new());
+    let mut directories = Vec::new();
+    for name in &stack.follow_links(PathBuf::new(), stack.root(), path)? {
+        let stat = directory.find_visible(name)?.map(|found| found.stat);
+        if stat.is_some_and(|stat| file_type(&stat) != FileType::Directory) {
+            return Err(Errno::NOTDIR.into());
         }
+        directory = directory.child(name)?;
+        so_far.push(name);
+        directories.push((so_far.clone(), stat));
     }
-    Ok(directory)
+    Ok(directories)
 }

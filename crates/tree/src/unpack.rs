@@ -4,16 +4,16 @@ use std::ffi::OsStr;
 use std::io::{self, BufReader, Read};
 use std::ops::Range;
 use std::os::unix::ffi::OsStrExt;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
-use rustix::fs::Timespec;
 use serde::{Deserialize, Serialize};
 use tar::EntryType;
 
-use crate::entry::{self, Contents, Entry, Kind, Meta, Source};
-use crate::layer::{LayerWriter, Target, Usage};
-use crate::pack::{BLOCK, OPAQUE_RECORD, REAL_SIZE_RECORD, SPARSE_RECORD, XATTR_RECORD};
-use crate::{Failure, TarMeter, path};
+use crate::entry::{Contents, Entry, Kind, Source};
+use crate::headers::Headers;
+use crate::layer::LayerWriter;
+use crate::pack::BLOCK;
+use crate::{Failure, TarMeter, Target, Usage, path};
 
 const MAX_EXTENTS: u64 = 4 << 20;
 
@@ -24,6 +24,8 @@ pub enum Dialect {
     Oci,
     /// With 0:0 devices and a PAX record, so that every name means itself.
     Native,
+    /// Not at all, as in a tar that a Dockerfile adds.
+    Plain,
 }
 
 /// Unpacks `archive` beneath the directory `under`, which is made if no layer has it.
@@ -49,7 +51,11 @@ pub fn unpack(
         };
         end_of_data = member.raw_file_position().checked_add(member.size());
         seen.grow(1, member.size(), &target.limits)?;
-        meter.exempt(|| add_member(&mut writer, &mut member, dialect, &under))?;
+        let headers = Headers::read(member.header(), &meter.take_headers()).map_err(corrupt)?;
+        meter.exempt(|| {
+            add_member(&mut writer, &mut member, headers, dialect, &under)?;
+            io::copy(&mut member, &mut io::sink()).map_err(corrupt)
+        })?;
     }
     // Reading on lets the sender reach the checksum at the end of a compressed stream.
     io::copy(&mut archive.into_inner(), &mut io::sink()).map_err(corrupt)?;
@@ -67,6 +73,7 @@ fn corrupt(error: impl ToString) -> Failure {
 fn add_member(
     writer: &mut LayerWriter,
     member: &mut tar::Entry<impl Read>,
+    headers: Headers,
     dialect: Dialect,
     under: &Path,
 ) -> Result<(), Failure> {
@@ -74,14 +81,11 @@ fn add_member(
     if entry_type.is_pax_global_extensions() {
         return Ok(());
     }
-    let records = Records::read(member).map_err(corrupt)?;
-    let name = records
-        .real_name
-        .unwrap_or_else(|| to_path(&member.path_bytes()));
+    let name = headers.name;
     let inside = path::from_archive(&name)?;
     let mut path = path::beneath(under, &inside);
     path::check_length(&path)?;
-    let meta = records.meta;
+    let meta = headers.meta;
 
     let Some(file_name) = inside.file_name() else {
         return Ok(());
@@ -99,10 +103,7 @@ fn add_member(
         };
     }
 
-    let link = || match member.link_name_bytes() {
-        Some(target) => Ok(to_path(&target)),
-        None => Err(corrupt(format!("the link {name:?} has no target"))),
-    };
+    let link = || (headers.link).ok_or_else(|| corrupt(format!("the link {name:?} has no target")));
     let header = member.header();
     let device = (header.device_major().ok(), header.device_minor().ok());
     let kind = match entry_type {
@@ -119,12 +120,12 @@ fn add_member(
         // Before POSIX, a trailing slash was what marked a directory.
         _ if entry_type.is_dir() || name.as_os_str().as_bytes().ends_with(b"/") => {
             Kind::Directory {
-                opaque: records.opaque && dialect == Dialect::Native,
+                opaque: headers.opaque && dialect == Dialect::Native,
             }
         }
         EntryType::Regular | EntryType::Continuous | EntryType::GNUSparse => {
-            let size = records.real_size.unwrap_or(member.size());
-            let extents = match records.real_size {
+            let size = headers.real_size.unwrap_or(member.size());
+            let extents = match headers.real_size {
                 Some(size) => read_extents(member, size).map_err(corrupt)?,
                 None => std::iter::once(0..size).collect(),
             };
@@ -141,74 +142,6 @@ fn add_member(
         other => return Err(corrupt(format!("{name:?} has the unknown type {other:?}"))),
     };
     writer.add(Entry { path, meta, kind })
-}
-
-fn to_path(bytes: &[u8]) -> PathBuf {
-    OsStr::from_bytes(bytes).into()
-}
-
-/// A member's header, with its PAX records applied.
-#[derive(Default)]
-struct Records {
-    meta: Meta,
-    opaque: bool,
-    real_name: Option<PathBuf>,
-    /// Set for a sparse file.
-    real_size: Option<u64>,
-}
-
-impl Records {
-    fn read(member: &mut tar::Entry<impl Read>) -> io::Result<Self> {
-        // Some writers leave numeric fields blank.
-        let header = member.header();
-        let mut records = Self::default();
-        records.meta.mode = header.mode().unwrap_or(0) & 0o7777;
-        records.meta.uid = entry::sandbox_id(header.uid().unwrap_or(0));
-        records.meta.gid = entry::sandbox_id(header.gid().unwrap_or(0));
-        records.meta.mtime.tv_sec = header.mtime().unwrap_or(0) as i64;
-        let mut sparse = false;
-        for record in member.pax_extensions()?.into_iter().flatten().flatten() {
-            let (key, value) = (record.key().unwrap_or(""), record.value_bytes());
-            let text = record.value().unwrap_or("");
-            let mut xattr = None;
-            match key {
-                "mtime" => records.meta.mtime = parse_time(text).unwrap_or(records.meta.mtime),
-                OPAQUE_RECORD => records.opaque = true,
-                SPARSE_RECORD => sparse = text == "1",
-                REAL_SIZE_RECORD => records.real_size = text.parse().ok(),
-                "GNU.sparse.name" => records.real_name = Some(to_path(value)),
-                "GNU.sparse.size" => {
-                    return Err(io::Error::other(
-                        "sparse format 0.x; pack it again with 1.0",
-                    ));
-                }
-                _ => {
-                    if let Some(name) = key.strip_prefix("SCHILY.xattr.") {
-                        xattr = Some((name.into(), value.to_vec()));
-                    } else if let Some(name) = key.strip_prefix(XATTR_RECORD) {
-                        xattr = hex::decode(name).ok().zip(hex::decode(value).ok());
-                    }
-                }
-            }
-            records
-                .meta
-                .xattrs
-                .extend(xattr.filter(|(name, _)| entry::keeps_xattr(name)));
-        }
-        if sparse != records.real_size.is_some() {
-            return Err(io::Error::other("a sparse file has no size"));
-        }
-        Ok(records)
-    }
-}
-
-fn parse_time(text: &str) -> Option<Timespec> {
-    let (seconds, fraction) = text.split_once('.').unwrap_or((text, ""));
-    let nanoseconds: u32 = format!("{fraction:0<9.9}").parse().ok()?;
-    Some(Timespec {
-        tv_sec: seconds.parse().ok()?,
-        tv_nsec: nanoseconds.into(),
-    })
 }
 
 /// Reads the map at the start of a sparse file: a count, then offsets and lengths, one a line.

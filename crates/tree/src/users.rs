@@ -3,14 +3,13 @@
 use std::io::Read;
 use std::path::Path;
 
-use crate::entry::sandbox_id;
 use crate::failure::{Context, Failure};
 use crate::stack::Stack;
 
 const MAX_FILE_BYTES: u64 = 16 << 20;
 
 /// Reads `user[:group]` as COPY does: with no group, the group's number is the user's.
-pub fn resolve(image: &Stack, owner: &str) -> Result<(u32, u32), Failure> {
+pub fn resolve(image: &Stack, owner: &str) -> Result<(u64, u64), Failure> {
     let (user, group) = owner.split_once(':').unwrap_or((owner, ""));
     let uid = look_up(image, "/etc/passwd", user)?;
     match group {
@@ -19,9 +18,9 @@ pub fn resolve(image: &Stack, owner: &str) -> Result<(u32, u32), Failure> {
     }
 }
 
-fn look_up(image: &Stack, table: &str, name: &str) -> Result<u32, Failure> {
+fn look_up(image: &Stack, table: &str, name: &str) -> Result<u64, Failure> {
     if let Ok(id) = name.parse() {
-        return Ok(sandbox_id(id));
+        return Ok(id);
     }
     let mut bytes = Vec::new();
     if let Some(file) = image.open_file(Path::new(table))? {
@@ -33,6 +32,5 @@ fn look_up(image: &Stack, table: &str, name: &str) -> Result<u32, Failure> {
         let mut fields = line.split(':');
         (fields.next()? == name).then(|| fields.nth(1)?.parse().ok())?
     });
-    id.map(sandbox_id)
-        .ok_or_else(|| Failure::invalid(format!("the image's {table} has no entry for {name:?}")))
+    id.ok_or_else(|| Failure::invalid(format!("the image's {table} has no entry for {name:?}")))
 }

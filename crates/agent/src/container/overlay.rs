@@ -85,11 +85,22 @@ impl Stage {
             false => SOURCE,
         };
         let path = self.overlay(source, &mount.overlay, &[top])?;
+        if let Some(layer) = mount.overlay.layers.last().filter(|_| !mount.guarded) {
+            copy_owner_and_mode(layer, &path).step("setting a mount's owner and mode")?;
+        }
         if mount.read_only {
             mounts::make_read_only(&path)?;
         }
         mounts::clone(&path)
     }
+}
+
+/// An overlay's root has those of its upper directory, where any other folder has its layer's.
+fn copy_owner_and_mode(from: &Path, to: &Path) -> std::io::Result<()> {
+    use std::os::unix::fs::{MetadataExt, chown};
+    let metadata = from.metadata()?;
+    chown(to, Some(metadata.uid()), Some(metadata.gid()))?;
+    std::fs::set_permissions(to, metadata.permissions())
 }
 
 fn open_layer(path: &Path) -> Result<OwnedFd> {

@@ -4,39 +4,23 @@
 //! here hides a link below it, and lends its mode and owner to the merged folder. So each path is
 //! first followed through the layers below, the way that the overlay will see them.
 
-use std::ffi::OsString;
-use std::fs::{self, File, Metadata, Permissions};
+use std::fs::{self, File, Permissions};
 use std::io::{self, Write};
-use std::os::unix::fs::{FileTypeExt, MetadataExt, OpenOptionsExt, PermissionsExt, chown};
+use std::os::unix::fs::{OpenOptionsExt, PermissionsExt, chown};
 use std::path::{Path, PathBuf};
 
 use nix::errno::Errno;
+use sandlot_tree::directories_to;
 
 use super::mounts::make_directory;
 use crate::ID_COUNT;
 use crate::failure::{Result, Step};
 use crate::protocol::Overlay;
 
-const MAX_LINKS: usize = 40;
-
 pub struct TopLayer<'a> {
     path: PathBuf,
-    /// Top first.
-    below: Vec<&'a Path>,
-}
-
-/// A folder of the merged view, whether or not it exists yet.
-struct Folder<'a> {
-    /// Relative, and free of links.
-    path: PathBuf,
-    /// The layers that add entries to it, top first.
-    layers: Vec<&'a Path>,
-    metadata: Option<Metadata>,
-}
-
-enum Entry<'a> {
-    Folder(Box<Folder<'a>>),
-    Link(PathBuf),
+    /// Bottom first.
+    below: &'a [PathBuf],
 }
 
 impl<'a> TopLayer<'a> {
@@ -50,7 +34,6 @@ impl<'a> TopLayer<'a> {
 
     /// `below` is bottom first.
     fn new(path: PathBuf, below: &'a [PathBuf]) -> Self {
-        let below = below.iter().rev().map(PathBuf::as_path).collect();
         Self { path, below }
     }
 
@@ -88,103 +71,34 @@ impl<'a> TopLayer<'a> {
     }
 
     pub fn is_directory_below(&self, path: &Path) -> bool {
-        let folders = self.resolve(path).unwrap_or_default();
-        folders.last().is_some_and(|last| last.metadata.is_some())
+        let folders = directories_to(self.below, path).unwrap_or_default();
+        folders.last().is_some_and(|last| last.1.is_some())
     }
 
     /// Makes the folders that `path` leads through, as they are below. Returns the last.
     fn mirror(&self, path: &Path) -> io::Result<PathBuf> {
         let mut last = self.path.clone();
-        for folder in self.resolve(path)? {
-            last = self.path.join(&folder.path);
+        for (folder, below) in directories_to(self.below, path)? {
+            last = self.path.join(folder);
             match fs::create_dir(&last) {
                 Err(error) if error.kind() == io::ErrorKind::AlreadyExists => continue,
                 result => result?,
             }
             let mut mode = 0o755;
-            if let Some(below) = folder.metadata {
+            if let Some(below) = below {
                 let inside = |id| Some(id).filter(|&id| id < ID_COUNT);
-                chown(&last, inside(below.uid()), inside(below.gid()))?;
-                mode = below.mode();
+                chown(&last, inside(below.st_uid), inside(below.st_gid))?;
+                mode = below.st_mode;
             }
             fs::set_permissions(&last, Permissions::from_mode(mode))?;
         }
         Ok(last)
     }
-
-    /// The folders from the root down to `path`. No link leads out of the root.
-    fn resolve(&self, path: &Path) -> io::Result<Vec<Folder<'a>>> {
-        let reversed = |path: &Path| path.iter().rev().map(OsString::from).collect::<Vec<_>>();
-        let mut pending = reversed(path);
-        let mut folders: Vec<Folder> = Vec::new();
-        let mut links = 0;
-        while let Some(name) = pending.pop() {
-            match name.as_encoded_bytes() {
-                b"/" => folders.clear(),
-                b"." => {}
-                b".." => drop(folders.pop()),
-                _ => {
-                    let entry = match folders.last() {
-                        Some(parent) => look_up(&parent.layers, parent.path.join(name))?,
-                        None => look_up(&self.below, name.into())?,
-                    };
-                    match entry {
-                        Entry::Folder(folder) => folders.push(*folder),
-                        Entry::Link(_) if links == MAX_LINKS => return Err(Errno::ELOOP.into()),
-                        Entry::Link(target) => {
-                            links += 1;
-                            pending.extend(reversed(&target));
-                        }
-                    }
-                }
-            }
-        }
-        Ok(folders)
-    }
-}
-
-/// Merges what `layers` hold at `path`. Its parent is a real folder in each of them.
-fn look_up<'a>(layers: &[&'a Path], path: PathBuf) -> io::Result<Entry<'a>> {
-    let mut folder = Folder {
-        path,
-        layers: Vec::new(),
-        metadata: None,
-    };
-    for &layer in layers {
-        let path = layer.join(&folder.path);
-        let metadata = match path.symlink_metadata() {
-            Err(error) if error.kind() == io::ErrorKind::NotFound => continue,
-            result => result?,
-        };
-        if metadata.is_dir() {
-            folder.layers.push(layer);
-            folder.metadata.get_or_insert(metadata);
-            if is_opaque(&path) {
-                break;
-            }
-        } else if folder.metadata.is_some() || is_whiteout(&metadata) {
-            break;
-        } else if metadata.is_symlink() {
-            return Ok(Entry::Link(path.read_link()?));
-        } else {
-            return Err(Errno::ENOTDIR.into());
-        }
-    }
-    Ok(Entry::Folder(Box::new(folder)))
-}
-
-fn is_whiteout(metadata: &Metadata) -> bool {
-    metadata.file_type().is_char_device() && metadata.rdev() == 0
-}
-
-fn is_opaque(directory: &Path) -> bool {
-    let mut value = [0];
-    rustix::fs::lgetxattr(directory, "user.overlay.opaque", &mut value).is_ok() && value == *b"y"
 }
 
 #[cfg(test)]
 mod tests {
-    use std::os::unix::fs::symlink;
+    use std::os::unix::fs::{MetadataExt, symlink};
 
     use super::*;
 

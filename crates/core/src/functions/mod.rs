@@ -24,6 +24,7 @@ pub use self::definition::{Function, Limits, MAX_CONTAINERS, Retries};
 use self::schedule::Schedule;
 pub use self::sdk::release_mount;
 use crate::apps::Apps;
+use crate::builds::Builds;
 use crate::clock::{Clock, Moment};
 use crate::model::{Ending, Reason};
 use crate::sandbox::{Context, SandboxSpec, Sandboxes};
@@ -49,6 +50,7 @@ pub struct Functions {
     apps: Arc<Apps>,
     secrets: Arc<Secrets>,
     images: Images,
+    builds: Builds,
     network: Network,
     sandboxes: Sandboxes,
     clock: Clock,
@@ -65,11 +67,17 @@ pub struct Functions {
 }
 
 impl Functions {
-    pub(crate) fn new(store: Store, context: &Context, sandboxes: Sandboxes) -> Self {
+    pub(crate) fn new(
+        store: Store,
+        context: &Context,
+        sandboxes: Sandboxes,
+        builds: Builds,
+    ) -> Self {
         Self {
             apps: context.apps.clone(),
             secrets: context.secrets.clone(),
             images: context.images.clone(),
+            builds,
             network: context.network.clone(),
             clock: context.clock.clone(),
             stopping: context.stopping.clone(),

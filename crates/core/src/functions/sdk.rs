@@ -1,6 +1,7 @@
 //! Puts the SDK into a function's image. Each part is an ordinary build, so it is cached and saved.
 
-use sandlot_image::{BuildRequest, Image};
+use sandlot_builder::BuildRequest;
+use sandlot_image::Image;
 
 use super::{Function, Functions};
 use crate::sandbox::ContainerSpec;
@@ -41,7 +42,10 @@ impl Functions {
             let is_sdk = release_of(id).is_some()
                 || self
                     .images
-                    .mount_files(id)
+                    .catalog()
+                    .content()
+                    .mounts
+                    .files(id)
                     .await?
                     .iter()
                     .any(|file| file.path == ENTRYPOINT_FILE);
@@ -72,7 +76,7 @@ pub(super) async fn prepare(functions: &Functions, function: &Function) -> Resul
         None => uploaded(functions, &function.sdk_mount_id).await?,
     };
     request.bases.insert("sdk".into(), sdk.id.clone());
-    build(functions, request).await?.map_err(|cause| {
+    functions.builds.build_own(request).await?.map_err(|cause| {
         Error::Invalid(format!(
             "The image of function {} must have `python` on its PATH; add_python= gives it one. \
              Installing Modal's SDK in it failed: {cause}",
@@ -101,15 +105,7 @@ pub(super) async fn fetched_parts(
     let release = release_of(&function.sdk_mount_id).map(release_request);
     let mut ids = Vec::new();
     for request in release.into_iter().chain([dependencies_request()]) {
-        match functions
-            .images
-            .cached_for(request)
-            .await
-            .map_err(Error::from)
-        {
-            Err(Error::NotFound(_)) => {}
-            found => ids.extend(found?),
-        }
+        ids.extend(sandlot_builder::cached_for(functions.images.catalog(), &request).await?);
     }
     Ok(ids)
 }
@@ -138,7 +134,7 @@ async fn dependencies(functions: &Functions) -> Result<String> {
     {
         return Ok(id.clone());
     }
-    let image = build(functions, dependencies_request()).await?.map_err(|cause| {
+    let image = functions.builds.build_own(dependencies_request()).await?.map_err(|cause| {
         Error::Failed(format!(
             "Functions need the packages that Modal's SDK imports, which sandlot fetches once. Run \
              one with the network, or bring them with `sandlot image load`. Fetching failed: {cause}"
@@ -148,7 +144,7 @@ async fn dependencies(functions: &Functions) -> Result<String> {
 }
 
 async fn release(functions: &Functions, version: &str) -> Result<Image> {
-    build(functions, release_request(version)).await?.map_err(|cause| {
+    functions.builds.build_own(release_request(version)).await?.map_err(|cause| {
         Error::Failed(format!(
             "Set MODAL_SYNC_ENTRYPOINT=1, as `sandlot run` and `sandlot env` do, so that the SDK \
              uploads itself. Without it sandlot fetches modal {version}, which failed: {cause}"
@@ -162,26 +158,11 @@ async fn uploaded(functions: &Functions, mount_id: &str) -> Result<Image> {
         context_mount: Some(mount_id.to_owned()),
         ..BuildRequest::default()
     };
-    build(functions, request)
+    functions
+        .builds
+        .build_own(request)
         .await?
         .map_err(Error::during("storing the caller's SDK"))
-}
-
-/// The inner error is why a build failed.
-async fn build(functions: &Functions, request: BuildRequest) -> Result<Result<Image, String>> {
-    let started = functions.images.build(request).await?;
-    let mut outcome = started.outcome;
-    if let (None, Some(log)) = (&outcome, functions.images.build_log(&started.id)) {
-        let mut position = 0;
-        while outcome.is_none() {
-            let update = log.read(position).await;
-            (position, outcome) = (update.next, update.outcome);
-        }
-    }
-    match outcome {
-        Some(Err(cause)) => Ok(Err(cause)),
-        _ => Ok(Ok(functions.images.get(&started.id).await?)),
-    }
 }
 
 #[cfg(test)]

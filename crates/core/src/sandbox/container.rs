@@ -1,9 +1,9 @@
 //! A root filesystem and an environment to run processes in: the main container, or a sidecar.
 
 use std::collections::BTreeMap;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
-use sandlot_image::{Image, Layers};
+use sandlot_image::{Image, Layers, SnapshotSeries};
 use sandlot_net::{ContainerNetwork, ContainerSettings, Secret};
 use sandlot_parity::Difference;
 use sandlot_runtime::{ProcessSpec, SpawnError};
@@ -40,6 +40,8 @@ pub(super) struct ContainerConfig {
     pub image: Image,
     /// The user's local files, which belong in a snapshot.
     pub local_files: Layers,
+    /// Made by the first snapshot.
+    pub snapshots: OnceLock<SnapshotSeries>,
     pub volumes: Mounted,
     pub volume_layout: Layout,
     pub argv: Vec<String>,
@@ -76,10 +78,14 @@ impl ContainerConfig {
             volume_layout.make_strict();
         }
         let mut resolved = Self {
-            local_files: context.images.mount_layers(&image, &spec.mount_ids).await?,
+            local_files: context
+                .images
+                .mount_layers(&image.held, &spec.mount_ids)
+                .await?,
             volumes: context.volumes.mount(&volume_layout).await?,
             volume_layout,
             refusal: None,
+            snapshots: OnceLock::new(),
             argv: match spec.without_main_process {
                 true => Vec::new(),
                 false => main_command(&config.entrypoint, &config.cmd, &spec.command),
@@ -88,7 +94,12 @@ impl ContainerConfig {
             workdir: workdir.unwrap_or_else(|| "/".into()),
             mask: Arc::new(variables.mask),
             secrets: variables.secrets,
-            differences: Vec::from_iter(difference),
+            differences: image
+                .differences
+                .iter()
+                .copied()
+                .chain(difference)
+                .collect(),
             terminal: spec.terminal,
             overlays: spec.overlays,
             files: network.files.into_iter().chain(spec.files).collect(),

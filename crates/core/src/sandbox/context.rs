@@ -3,6 +3,7 @@
 use std::path::PathBuf;
 use std::sync::Arc;
 
+use sandlot_builder::Builder;
 use sandlot_image::Images;
 use sandlot_net::Network;
 use sandlot_runtime::Runtime;
@@ -27,6 +28,7 @@ pub(crate) struct Context {
     pub runtime: Runtime,
     pub network: Network,
     pub images: Images,
+    pub builder: Builder,
     pub apps: Arc<Apps>,
     pub secrets: Arc<Secrets>,
     pub volumes: Volumes,

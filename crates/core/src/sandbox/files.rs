@@ -52,16 +52,17 @@ impl<'a> Files<'a> {
     /// Gives an image's id. Without a `ttl` it is kept for ever.
     pub async fn snapshot(&self, ttl: Option<Duration>) -> Result<String> {
         let context = &self.sandbox.context;
-        self.with_container(async |container| snapshot(context, &container, ttl).await)
-            .await
+        self.with_container(async |container| {
+            snapshot(context, &self.sandbox.id, &container, ttl).await
+        })
+        .await
     }
 
     pub async fn snapshot_directory(&self, path: &str, ttl: Option<Duration>) -> Result<String> {
         let (path, images) = (absolute(path)?, &self.sandbox.context.images);
         self.with_container(async |container| {
-            Ok(images
-                .snapshot_directory(&container.runtime, &path, ttl)
-                .await?)
+            let export = |archive| container.runtime.export(&path, archive);
+            Ok(sandlot_image::snapshot_directory(images, &self.sandbox.id, export, ttl).await?)
         })
         .await
     }
@@ -148,13 +149,13 @@ impl<'a> Files<'a> {
 
 pub(super) async fn snapshot(
     context: &Context,
+    sandbox_id: &str,
     container: &Container,
     ttl: Option<Duration>,
 ) -> Result<String> {
     let (config, upper) = (&container.config, container.runtime.changes());
-    let taken =
-        (context.images).snapshot_filesystem(&config.image, &config.local_files, &upper, ttl);
-    Ok(taken.await?)
+    let start = || (context.images).snapshot_series(&config.image, &config.local_files, sandbox_id);
+    Ok(config.snapshots.get_or_init(start).take(upper, ttl).await?)
 }
 
 /// One spelling for each path, so that an unmount finds its mount.

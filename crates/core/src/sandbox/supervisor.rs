@@ -294,9 +294,14 @@ impl Supervisor {
     async fn take_exit_snapshot(&self) {
         let sandbox = &self.sandbox;
         let snapshot = match &self.live {
-            Some(live) => files::snapshot(&sandbox.context, &live.main, Some(SNAPSHOT_TTL))
-                .await
-                .map_err(|error| error.to_string()),
+            Some(live) => files::snapshot(
+                &sandbox.context,
+                &sandbox.id,
+                &live.main,
+                Some(SNAPSHOT_TTL),
+            )
+            .await
+            .map_err(|error| error.to_string()),
             None => Err("The Sandbox never started.".to_owned()),
         };
         (sandbox.recorder).update(|history| history.exit_snapshot = Some(snapshot));

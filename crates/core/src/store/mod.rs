@@ -17,6 +17,21 @@ use crate::Result;
 
 const FILE_NAME: &str = "state.db";
 
+/// Whether a home stores any function.
+pub async fn has_functions(home: &Path) -> Result<bool> {
+    let home = home.to_owned();
+    let ask = move || {
+        let sql = "SELECT 1 FROM objects WHERE kind = 'Function'";
+        Ok(Store::exists_in(&home)
+            && (Store::open(&home, Durability::Durable)?
+                .0
+                .lock()
+                .prepare(sql)?)
+            .exists([])?)
+    };
+    tokio::task::spawn_blocking(ask).await?
+}
+
 /// One connection to it.
 #[derive(Clone)]
 pub struct Store(Arc<Mutex<Connection>>);

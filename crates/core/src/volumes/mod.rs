@@ -17,8 +17,8 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use parking_lot::Mutex;
+use sandlot_content::Uploads;
 use sandlot_home::{DaemonDir, Durability, Heartbeats};
-use sandlot_image::Images;
 use sandlot_runtime::Runtime;
 use sandlot_tree::volume::{Job, Tree};
 use sandlot_tree::{FailureKind, Request};
@@ -75,7 +75,7 @@ pub struct Volumes(Arc<Shared>);
 struct Shared {
     catalog: Catalog<Volume>,
     runtime: Runtime,
-    images: Images,
+    files: Uploads,
     home: PathBuf,
     daemon: String,
     /// Holds a folder for each volume that has been written to.
@@ -97,7 +97,7 @@ impl Volumes {
         dir: &DaemonDir,
         store: Store,
         runtime: Runtime,
-        images: Images,
+        files: Uploads,
     ) -> Result<Self> {
         let absolute = |path: &Path| {
             std::path::absolute(path.join("volumes")).map_err(Error::during("finding the home"))
@@ -106,7 +106,7 @@ impl Volumes {
         Ok(Self(Arc::new(Shared {
             catalog: Catalog::new(store),
             runtime,
-            images,
+            files,
             home: config.home.clone(),
             daemon: dir.id.clone(),
             root: match config.fresh {

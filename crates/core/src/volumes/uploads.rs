@@ -2,7 +2,7 @@
 
 use std::collections::HashSet;
 
-use sandlot_image::ContentHash;
+use sandlot_content::ContentHash;
 use sandlot_tree::volume::{Change, Part, Upload, parse_path};
 
 use super::Volumes;
@@ -86,7 +86,7 @@ impl Volumes {
         self.get(id).await?;
         files.iter().try_for_each(NewFile::check)?;
         let hashes = files.iter().flat_map(NewFile::hashes).cloned().collect();
-        let mut located = self.0.images.locate_files(hashes).await?.into_iter();
+        let mut located = self.0.files.locate_files(hashes).await?.into_iter();
         let (mut uploads, mut missing, mut asked_for) = (Vec::new(), Vec::new(), HashSet::new());
         for (file_index, file) in files.iter().enumerate() {
             let mut parts = Vec::new();

@@ -130,12 +130,12 @@ async fn obtain(core: &Arc<Core>, name: String) -> HttpResult<Image> {
     let core = core.clone();
     let pull = async move {
         core.stopping()
-            .run_until_cancelled(core.images().resolve(&name))
+            .run_until_cancelled(core.builds().resolve(&name, false))
             .await
     };
     let pulled = tokio::spawn(pull).await.map_err(Error::from)?;
     let pulled = pulled.ok_or_else(|| Error::Failed("The sandlot daemon is stopping.".into()))?;
-    pulled.map_err(|error| match error.into() {
+    pulled.map_err(|error| match error {
         // To a client, 404 means that its sandbox has gone.
         Error::NotFound(text) => HttpError::invalid(text),
         other => other.into(),

@@ -58,8 +58,8 @@ impl From<Error> for RpcError {
     }
 }
 
-impl From<sandlot_image::Error> for RpcError {
-    fn from(error: sandlot_image::Error) -> Self {
+impl From<sandlot_content::Error> for RpcError {
+    fn from(error: sandlot_content::Error) -> Self {
         Error::from(error).into()
     }
 }

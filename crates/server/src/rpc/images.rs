@@ -3,11 +3,12 @@
 use std::time::SystemTime;
 
 use futures::{Stream, StreamExt, stream};
+use sandlot_builder::{BuildReader, BuildRequest, Cache};
 use sandlot_core::builds::BuildInputs;
 use sandlot_core::faults::Operation;
 use sandlot_core::ids::check_name;
 use sandlot_core::store::environment_or_default;
-use sandlot_image::{BuildLog, BuildRequest, Cache, ImageConfig, Outcome};
+use sandlot_image::{ImageConfig, Outcome};
 use sandlot_proto::client::generic_result::GenericStatus;
 use sandlot_proto::client::*;
 use tokio::time::Instant;
@@ -130,7 +131,7 @@ async fn join(
     request: ImageJoinStreamingRequest,
 ) -> RpcResult<impl Stream<Item = RpcResult<ImageJoinStreamingResponse>>> {
     let images = call.core().images();
-    let replies = match images.build_log(&request.image_id) {
+    let replies = match call.core().builds().builder().build_log(&request.image_id) {
         Some(log) => {
             let deadline = Instant::now() + decode::poll_time(request.timeout);
             follow(log, request.last_entry_id.parse().unwrap_or(0), deadline).left_stream()
@@ -143,7 +144,7 @@ async fn join(
 
 /// The result comes in a reply of its own, since `modal image logs` reads no text beside it.
 fn follow(
-    log: BuildLog,
+    log: BuildReader,
     position: usize,
     deadline: Instant,
 ) -> impl Stream<Item = ImageJoinStreamingResponse> {
@@ -187,7 +188,11 @@ async fn build_chain(
     request: ImageBuildChainGetRequest,
 ) -> RpcResult<ImageBuildChainGetResponse> {
     let images = call.core().images();
-    let chain = images.build_chain(&request.image_id);
+    let chain = call
+        .core()
+        .builds()
+        .builder()
+        .build_chain(&request.image_id);
     if chain.is_empty() {
         images.get(&request.image_id).await?;
         call.warn("sandlot keeps a build's log only in the daemon that ran it. Use force_build=True to see it again.");
@@ -206,6 +211,7 @@ async fn build_chain(
 
 async fn from_id(call: Call, request: ImageFromIdRequest) -> RpcResult<ImageFromIdResponse> {
     let image = call.core().images().get(&request.image_id).await?;
+    call.core().images().catalog().hand_out(&image.id).await?;
     Ok(ImageFromIdResponse {
         image_id: image.id,
         metadata: Some(metadata(image.config)),
@@ -242,20 +248,31 @@ async fn get_by_name(
     request: ImageGetByTagRequest,
 ) -> RpcResult<ImageGetByTagResponse> {
     let (environment, name) = full_name(&request.tag, &request.environment_name)?;
-    Ok(ImageGetByTagResponse {
-        image_id: call.core().images().published(environment, &name).await?,
-    })
+    let catalog = call.core().images().catalog();
+    let image_id = catalog.published(environment, &name).await?;
+    catalog.hand_out(&image_id).await?;
+    Ok(ImageGetByTagResponse { image_id })
 }
 
 async fn delete_name(call: Call, request: ImageNameDeleteRequest) -> RpcResult<()> {
     let (environment, name) = full_name(&request.tag, "")?;
-    Ok(call.core().images().unpublish(environment, &name).await?)
+    Ok(call
+        .core()
+        .images()
+        .catalog()
+        .unpublish(environment, &name)
+        .await?)
 }
 
 /// A page's token is the last name of the page before.
 async fn list_names(call: Call, request: ImageListTagsRequest) -> RpcResult<ImageListTagsResponse> {
     let environment = environment_or_default(&request.environment_name);
-    let mut names = call.core().images().list_published(environment).await?;
+    let mut names = call
+        .core()
+        .images()
+        .catalog()
+        .list_published(environment)
+        .await?;
     names.retain(|named| {
         named.name.starts_with(&request.tag_prefix)
             && named.name > request.page_token

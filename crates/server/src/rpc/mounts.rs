@@ -1,8 +1,8 @@
 //! Uploads of local files, and the blobs that carry the large ones.
 
 use base64::prelude::{BASE64_STANDARD, Engine};
+use sandlot_content::{ContentHash, MAX_FILE_BYTES};
 use sandlot_core::text::quoted;
-use sandlot_image::{ContentHash, MAX_FILE_BYTES};
 use sandlot_proto::client::blob_create_response::{UploadTypeOneof, UploadTypesOneof};
 use sandlot_proto::client::mount_put_file_request::DataOneof;
 use sandlot_proto::client::*;
@@ -38,7 +38,8 @@ async fn check_files(
         .map(|hex| ContentHash::from_hex(hex));
     let missing = call
         .core()
-        .images()
+        .content()
+        .uploads
         .missing_files(hashes.collect::<Result<_, _>>()?)
         .await?;
     let missing_sha256_hex_hashes = missing.iter().map(ToString::to_string).collect();
@@ -50,17 +51,17 @@ async fn check_files(
 
 /// With no data it only asks whether the file is there. An empty file has data of length zero.
 async fn put_file(call: Call, request: MountPutFileRequest) -> RpcResult<MountPutFileResponse> {
-    let images = call.core().images();
+    let uploads = &call.core().content().uploads;
     let announced = ContentHash::from_hex(&request.sha256_hex)?;
     let actual = match request.data_oneof {
         None => {
-            let exists = images.missing_files(vec![announced]).await?.is_empty();
+            let exists = uploads.missing_files(vec![announced]).await?.is_empty();
             return Ok(MountPutFileResponse {
                 exists,
                 checked_at: None,
             });
         }
-        Some(DataOneof::Data(data)) => images.put_file(data).await?,
+        Some(DataOneof::Data(data)) => uploads.put_file(data).await?,
         Some(DataOneof::DataBlobId(id)) => stored_blob(&call, &id).await?,
     };
     if actual != announced {
@@ -81,8 +82,9 @@ async fn get_or_create(
     let mount_id = match request.deployment_name.as_str() {
         "" => {
             call.core()
-                .images()
-                .create_mount(
+                .content()
+                .mounts
+                .create(
                     request
                         .files
                         .into_iter()
@@ -96,7 +98,7 @@ async fn get_or_create(
                 "sandlot does not deploy named mounts. Use Image.add_local_dir.",
             ));
         }
-        name => named(&call, name)?,
+        name => named(name)?,
     };
     Ok(MountGetOrCreateResponse {
         mount_id,
@@ -105,7 +107,7 @@ async fn get_or_create(
 }
 
 /// The mounts that Modal supplies to every workspace.
-fn named(call: &Call, name: &str) -> RpcResult<String> {
+fn named(name: &str) -> RpcResult<String> {
     let missing = || {
         RpcError::not_found(format!(
             "Mount {} not found: sandlot has no stand-in for it.",
@@ -114,13 +116,13 @@ fn named(call: &Call, name: &str) -> RpcResult<String> {
     };
     let release = sandlot_core::functions::release_mount(name);
     release
-        .or_else(|| call.core().images().global_mount(name))
+        .or_else(|| sandlot_builder::global_mount(name))
         .ok_or_else(missing)
 }
 
-fn file(file: MountFile) -> RpcResult<sandlot_image::MountFile> {
+fn file(file: MountFile) -> RpcResult<sandlot_content::MountFile> {
     let hash = ContentHash::from_hex(&file.sha256_hex)?;
-    Ok(sandlot_image::MountFile {
+    Ok(sandlot_content::MountFile {
         path: file.filename,
         hash,
         mode: decode::mode(file.mode),
@@ -163,6 +165,6 @@ async fn get_blob(call: Call, request: BlobGetRequest) -> RpcResult<BlobGetRespo
 
 async fn stored_blob(call: &Call, id: &str) -> RpcResult<ContentHash> {
     let hash = ContentHash::from_blob_id(id)?;
-    call.core().images().open_file(&hash).await?;
+    call.core().content().uploads.open_file(&hash).await?;
     Ok(hash)
 }

@@ -1,9 +1,9 @@
 //! The files of a volume. Each call serves both versions: only their uploads differ.
 
 use futures::{Stream, TryStreamExt};
+use sandlot_content::ContentHash;
 use sandlot_core::faults::Operation;
 use sandlot_core::volumes::{Content, EntryKind, Listed, NewFile};
-use sandlot_image::ContentHash;
 use sandlot_proto::client::*;
 
 use super::decode;

@@ -12,9 +12,10 @@ use super::view::{self, Node};
 use super::{Layer, Tree};
 use crate::entry::{Entry, Kind, Meta};
 use crate::failure::{Context, Failure};
-use crate::layer::{LayerWriter, Limits, Target};
+use crate::layer::LayerWriter;
 use crate::stack::{self, Directory, Found, Stack};
 use crate::sync::{Files, sync_tree};
+use crate::{Limits, Target};
 
 /// Writing this much costs about as much as linking one entry.
 const BYTES_PER_ENTRY: u64 = 16 << 10;

@@ -13,7 +13,7 @@ mod upper;
 mod view;
 
 use std::io::BufWriter;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use rustix::time::{ClockId, clock_gettime};
@@ -112,6 +112,32 @@ pub struct Changed {
     pub too_deep: u64,
     /// The CPU time that the job took, which does not depend on the machine's load.
     pub cost: Duration,
+}
+
+/// See [`crate::Request::folders`].
+pub(crate) fn folders<'a>(tree: &'a Tree, job: &'a Job) -> (Vec<&'a Path>, Vec<&'a Path>) {
+    let (mut read, mut write) = (Vec::new(), vec![&*tree.folder]);
+    match job {
+        Job::Change {
+            change: Change::Upper(upper),
+            ..
+        } => {
+            read.extend(upper.base.iter().map(PathBuf::as_path));
+            let changed = [&upper.directory, &upper.ledger, &upper.next_ledger];
+            write.extend(changed.into_iter().filter_map(|path| path.parent()));
+        }
+        Job::Change {
+            change: Change::Put { uploads, .. },
+            ..
+        } => {
+            let parts = uploads.iter().flat_map(|upload| &upload.parts);
+            read.extend(parts.filter_map(|part| part.content.parent()));
+            read.sort();
+            read.dedup();
+        }
+        _ => {}
+    }
+    (read, write)
 }
 
 pub(crate) fn serve(tree: &Tree, job: Job) -> Result<Value, Failure> {

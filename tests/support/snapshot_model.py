@@ -1,0 +1,93 @@
+"""Seeded histories of changes and snapshots. Each snapshot must equal the live tree at its time."""
+
+import random
+
+import modal
+
+from support.daemon import Daemon
+from support.images import from_registry
+from support.processes import sh
+
+NAMES = ["a", "b", "c", ".wh.d"]
+IMAGE = """
+    mkdir /m && cd /m && mkdir -p a/a/a a/b b/c && echo 1 > a/c && echo 2 > a/a/b && echo 3 > c \
+    && echo 4 > b/c/a && ln -s ../a b/a && chmod 1770 a/b
+"""
+# The overlay's link counts are off for files of the image, so names are grouped by inode.
+DESCRIBE = """
+    cd /m
+    find . -mindepth 1 -type d | sort | xargs -r stat -c '%n %a %u:%g %y'
+    find . ! -type d | sort | xargs -r stat -c '%N %F %a %u:%g %s %y'
+    find . -type f | sort | xargs -r md5sum
+    find . -type f | sort | xargs -r stat -c '%i %n' |
+        awk '{ if (!($1 in first)) first[$1] = $2; print first[$1] }'
+"""
+
+
+class History:
+    def __init__(self, daemon: Daemon, seed: str):
+        self.daemon, self.random, self.steps = daemon, random.Random(seed), [f"# seed {seed}"]
+        self.snapshots: dict[str, str] = {}
+        self.sandbox = self._start(from_registry().run_commands(" ".join(IMAGE.split())))
+
+    def _start(self, image):
+        return self.daemon.create("sleep", "3600", image=image, timeout=3600)
+
+    def _path(self) -> str:
+        return "/".join(self.random.choices(NAMES, k=self.random.choice([1, 1, 2, 2, 3])))
+
+    def _change(self) -> str:
+        path, other, number = self._path(), self._path(), self.random.randrange(1000)
+        return self.random.choice(
+            [
+                f"[ -p {path} ] || echo {number} > {path}",
+                f"[ -p {path} ] || echo {number} >> {path}",
+                # The size and the time stay as they were.
+                f"[ -f {path} ] && touch -r {path} /time && echo {number % 10} | "
+                f"dd of={path} conv=notrunc bs=1 count=1 && touch -r /time {path}",
+                f"[ -p {path} ] || truncate -s {number * 50} {path}",
+                f"mkdir -p {path}",
+                f"mkdir -p {path}",
+                f"rm -rf {path}",
+                f"rm -rf {path}; mkdir {path}",
+                f"mv -T {path} {other}",
+                f"ln {path} {other}",
+                f"ln -sn {self.random.choice(NAMES)} {other}",
+                f"mkfifo {path}",
+                f"chmod {self.random.choice(['700', '755', '4711', '1777'])} {path}",
+                f"chown -h {number}:{number % 7} {path}",
+            ]
+        )
+
+    def step(self) -> None:
+        changes = [self._change() for _ in range(self.random.randrange(6))]
+        self.steps += [*changes, "# snapshot"]
+        script = "".join(f"({change}) 2>/dev/null; " for change in changes)
+        live = sh(self.sandbox, f"cd /m; {script}{DESCRIBE}").out
+        newest = self.sandbox.snapshot_filesystem().object_id
+        self.snapshots[newest] = live
+
+        chosen, draw = self.random.choice([*self.snapshots]), self.random.random()
+        if draw < 0.25:
+            self.steps.append(f"# delete number {[*self.snapshots].index(chosen)}")
+            modal.Image.objects.delete(chosen)
+            del self.snapshots[chosen]
+        elif draw < 0.3:
+            self.steps.append(f"# go on from number {[*self.snapshots].index(chosen)}")
+            self.sandbox.terminate()
+            self.sandbox = self._start(modal.Image.from_id(chosen))
+        elif draw < 0.5:
+            self.check(newest)
+
+    def check(self, snapshot: str) -> None:
+        restored = self._start(modal.Image.from_id(snapshot))
+        assert sh(restored, DESCRIBE).out == self.snapshots[snapshot], "\n".join(self.steps)
+        restored.terminate()
+
+    def run(self, snapshots: int) -> None:
+        for _ in range(snapshots):
+            self.step()
+        self.sandbox.terminate(wait=True)
+        self.daemon.host.cli("image", "prune")
+        for snapshot in self.snapshots:
+            self.check(snapshot)

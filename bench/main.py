@@ -30,6 +30,7 @@ ROWS: dict[str, Row] = {
     "replay": network.replay,
     "functions": functions.calls,
     "collections": storage.collections,
+    "web": functions.web,
     "idle": scale.idle,
     "idle-volumes": storage.idle_volumes,
     "busy": scale.busy,

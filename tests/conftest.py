@@ -11,7 +11,7 @@ import pytest
 
 from support import BUILD_DIR, Daemon, Host, Identity, available_identities
 from support.daemon import lent
-from support.functions import load
+from support.functions import running
 from support.markers import applies
 
 
@@ -141,11 +141,8 @@ def python_daemon(shared_python_daemon):
 
 @pytest.fixture(scope="module")
 def running_samples(shared_python_daemon):
-    shared_python_daemon.use()
-    module = load("sample_functions")
-    with module.app.run():
+    with running(shared_python_daemon, "sample_functions") as module:
         yield module
-        shared_python_daemon.use()
 
 
 @pytest.fixture

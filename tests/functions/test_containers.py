@@ -7,16 +7,11 @@ import pytest
 from modal.exception import FunctionTimeoutError, InvalidError, RemoteError
 
 from support import BUSYBOX, unique, wait_until
-from support.functions import PROGRAMS
+from support.functions import PROGRAMS, containers_of
 
 
 def explain(daemon, task_id):
     return daemon.explain(task_id.replace("ta-", "sb-"))
-
-
-def containers_of(daemon, function):
-    listed = json.loads(daemon.cli("ps", "--all", "--json").out)
-    return [each for each in listed if each["function_id"] == function.object_id]
 
 
 def test_an_idle_container_ends_after_its_scaledown_window(samples, python_daemon):

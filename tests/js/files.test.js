@@ -54,7 +54,7 @@ testNew("a watch reports a new file", async () => {
 });
 
 testOld("the legacy file API is refused, as on Modal", async () => {
-  await assert.rejects((await create()).open("/tmp/file", "w"), /no longer supported/);
+  await assert.rejects((await create()).open("/tmp/file", "w"), /no longer supported.*0\.7\.6/);
 });
 
 test("a named volume carries files from one sandbox to the next, until it is deleted", async () => {

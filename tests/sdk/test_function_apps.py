@@ -6,7 +6,7 @@ import modal
 import pytest
 from modal.exception import NotFoundError, RemoteError, UnimplementedError
 
-from support import covers, refuses, sdk, unique
+from support import covers, sdk, unique
 from support.functions import load
 
 pytestmark = sdk(since="1.4.3")
@@ -93,7 +93,7 @@ def test_a_deploy_replaces_the_last_one_only_if_it_succeeds(python_daemon):
         app.deploy()
 
     with pytest.raises(UnimplementedError):
-        deploy("refused", schedule=modal.Period(days=1))
+        deploy("refused", enable_memory_snapshot=True)
     assert version.remote() == "first"
     deploy("second")
     assert version.remote() == "second"
@@ -102,57 +102,16 @@ def test_a_deploy_replaces_the_last_one_only_if_it_succeeds(python_daemon):
             modal.Function.from_name(app_name, function_name).hydrate()
 
 
-def a_class(app):
-    @app.cls(serialized=True)
-    class Model:
-        @modal.method()
-        def predict(self): ...
-
-
-def a_generator(app):
-    @app.function(serialized=True)
-    def count():
-        yield 1
-
-
-def a_function(*decorators, **options):
+def a_function(**options):
     def define(app):
-        def function(items=None): ...
-
-        for decorator in decorators:
-            function = decorator(function)
-        app.function(serialized=True, **options)(function)
+        app.function(name="function", serialized=True, **options)(lambda: None)
 
     return define
-
-
-def a_web_endpoint(app):
-    @app.function(serialized=True)
-    @modal.web_server(8000)
-    def serve(): ...
-
-
-def a_batch(app):
-    @app.function(serialized=True)
-    @modal.batched(max_batch_size=2, wait_ms=1)
-    def double(items): ...
-
-
-def a_build_function(app):
-    step = load("sample_functions").task_id
-    a_function(image=modal.Image.debian_slim().run_function(step))(app)
 
 
 @pytest.mark.parametrize(
     ("define", "name"),
     [
-        pytest.param(a_class, "classes", marks=refuses("App.cls")),
-        pytest.param(a_generator, "generator", marks=refuses("Function.remote_gen")),
-        pytest.param(a_web_endpoint, "web endpoints", marks=refuses("web_server")),
-        pytest.param(a_batch, "batching", marks=refuses("batched")),
-        pytest.param(a_build_function, "run_function", marks=refuses("Image.run_function")),
-        (a_function(schedule=modal.Cron("0 * * * *")), "schedules"),
-        (a_function(modal.concurrent(max_inputs=2)), "concurrent inputs"),
         (a_function(enable_memory_snapshot=True), "memory snapshots"),
         (a_function(gpu="T4"), "GPU"),
         (a_function(gpu=["T4", "L4"]), "GPU"),
@@ -169,9 +128,18 @@ def test_the_rest_of_functions_is_refused_by_name(python_daemon, define, name):
 @sdk(since="1.6.1")
 def test_an_option_without_local_meaning_is_warned_about(python_daemon):
     app = modal.App()
-    a_function(min_containers=1, max_containers=65, region="eu")(app)
+    a_function(cloud="aws", max_containers=65, region="eu")(app)
     with pytest.warns(Warning) as caught, app.run():
         pass
     texts = " ".join(str(warning.message) for warning in caught)
-    assert "min_containers= has no effect" in texts and "region=" in texts
-    assert "at most 64 inputs" in texts
+    assert "cloud= has no effect" in texts and "region=" in texts
+    assert "at most 64 containers" in texts
+
+
+@pytest.mark.slow
+@covers("modal shell", evidence="sdk")
+def test_a_shell_in_a_function_has_what_the_function_has(python_daemon):
+    command = "python -c 'import modal, os, sample_functions; print(os.getcwd(), modal.__file__)'"
+    target = f"{load('sample_functions').__file__}::add"
+    out = python_daemon.modal("shell", target, "--no-pty", "-c", command).out
+    assert "/root /pkg/modal/__init__.py" in out

@@ -89,7 +89,7 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
     let (action, config) = (args.action, args.store.config()?);
     let outcome = match action {
         Action::Import { .. } | Action::Pull { .. } | Action::Tag { .. } | Action::Save { .. } => {
-            let core = Core::open(config, 0).await?;
+            let core = Core::open(config, 0, sandlot_server::function_api()).await?;
             let outcome = tokio::select! {
                 outcome = with_layers(action, &core) => outcome,
                 outcome = stopped => outcome,

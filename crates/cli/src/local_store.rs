@@ -34,8 +34,8 @@ impl LocalStore {
         if !sandlot_core::store::has_functions(&config.home).await? {
             return Ok(HashSet::new());
         }
-        let core = Core::open(config.clone(), 0).await?;
-        let needs = sandlot_server::needs_of_deployed_apps(&core).await;
+        let core = Core::open(config.clone(), 0, sandlot_server::function_api()).await?;
+        let needs = core.functions().deployments().needs().await;
         core.shutdown().await;
         Ok(needs?)
     }

@@ -30,6 +30,9 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
     let home = config.home.clone();
     let daemon = Daemon::start(config, args.listen).await?;
 
+    if let Err(error) = daemon.core().functions().deployments().run_deployed().await {
+        tracing::warn!("starting the schedules of deployed apps: {error}");
+    }
     let serve_file =
         Address::publish(&daemon).and_then(|()| ServeFile::publish(&home, daemon.env()));
     if serve_file.is_ok() {

@@ -53,25 +53,27 @@ impl Owners {
 /// Keeps an upload until shortly after this is dropped.
 pub struct Claim {
     uploads: Uploads,
-    /// `None` if the daemon had no copy of its own.
-    hash: Option<ContentHash>,
+    hash: ContentHash,
+    /// False if the daemon had no copy of its own.
+    is_counted: bool,
 }
 
 impl Claim {
-    /// Frees the upload now, unless others need it. Blocks for one unlink.
-    pub fn discard(self) {
-        let (uploads, hash) = (self.uploads.clone(), self.hash.clone());
-        drop(self);
-        if let Some(hash) = hash {
-            uploads.free(&hash, Duration::ZERO);
-        }
+    pub fn hash(&self) -> &ContentHash {
+        &self.hash
+    }
+
+    /// Keeps the upload for one who has been told of it, until they claim it too.
+    pub fn expect_another(&self) {
+        self.uploads
+            .update(&self.hash, |owners| owners.expected += 1);
     }
 }
 
 impl Drop for Claim {
     fn drop(&mut self) {
-        if let Some(hash) = &self.hash {
-            self.uploads.update(hash, |owners| owners.claims -= 1);
+        if self.is_counted {
+            self.uploads.update(&self.hash, |owners| owners.claims -= 1);
         }
     }
 }
@@ -122,13 +124,14 @@ impl Uploads {
 
     /// For the one that a file or blob was uploaded for.
     pub fn claim(&self, hash: &ContentHash) -> Claim {
-        let is_own = self.update(hash, |owners| {
+        let is_counted = self.update(hash, |owners| {
             owners.claims += 1;
             owners.expected = owners.expected.saturating_sub(1);
         });
         Claim {
             uploads: self.clone(),
-            hash: is_own.then(|| hash.clone()),
+            hash: hash.clone(),
+            is_counted,
         }
     }
 

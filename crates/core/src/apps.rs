@@ -40,9 +40,47 @@ pub struct App {
     pub tags: Tags,
     /// Function ids by name, as last published.
     pub functions: BTreeMap<String, String>,
+    /// Class ids by name, as last published.
+    #[serde(default)]
+    pub classes: BTreeMap<String, String>,
+    /// `modal deploy` made it, though it may not have been published yet.
+    #[serde(default)]
+    pub is_being_deployed: bool,
     pub version: u32,
     pub deployed_at: Option<f64>,
     pub stopped_at: Option<f64>,
+}
+
+impl App {
+    pub(crate) fn is_for_deployment(&self) -> bool {
+        self.is_being_deployed || self.state == AppState::Deployed
+    }
+}
+
+/// Why a client makes a nameless app.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub enum Purpose {
+    Run,
+    DetachedRun,
+    Deployment,
+}
+
+/// The contents that a client gives an app.
+pub struct Publication {
+    /// The name under which it is deployed, if it is.
+    pub deployment: Option<String>,
+    /// Ids by name, as in [`App`].
+    pub functions: BTreeMap<String, String>,
+    pub classes: BTreeMap<String, String>,
+    pub tags: Tags,
+}
+
+impl Publication {
+    pub(crate) fn check(&self) -> Result<()> {
+        let mut names = self.deployment.iter();
+        names.try_for_each(|name| crate::ids::check_name(App::NAME, name))?;
+        tags::check(&self.tags)
+    }
 }
 
 impl Kind for App {
@@ -94,6 +132,8 @@ impl Apps {
             daemon: self.daemon.clone(),
             tags: Tags::new(),
             functions: BTreeMap::new(),
+            classes: BTreeMap::new(),
+            is_being_deployed: false,
             version: 0,
             deployed_at: (state == AppState::Deployed).then(unix_time),
             stopped_at: None,
@@ -121,7 +161,7 @@ impl Apps {
         &self,
         environment: &str,
         description: &str,
-        state: AppState,
+        purpose: Purpose,
         tags: Tags,
     ) -> Result<Object<App>> {
         tags::check(&tags)?;
@@ -130,8 +170,13 @@ impl Apps {
                 "An app's description is limited to 64 KiB. Give it a shorter one.".into(),
             ));
         }
+        let state = match purpose {
+            Purpose::DetachedRun => AppState::Detached,
+            Purpose::Run | Purpose::Deployment => AppState::Ephemeral,
+        };
         let body = App {
             tags,
+            is_being_deployed: purpose == Purpose::Deployment,
             ..self.blank(description, state)
         };
         let app = self
@@ -155,6 +200,11 @@ impl Apps {
         let mut apps = self.catalog.all().await?;
         apps.retain(|app| app.environment == environment_or_default(environment));
         Ok(apps)
+    }
+
+    /// In every environment.
+    pub(crate) async fn deployed(&self) -> Result<Vec<Object<App>>> {
+        self.catalog.all_named().await
     }
 
     /// The latest app that was deployed under this name, even if it has stopped since.
@@ -221,20 +271,14 @@ impl Apps {
         self.catalog.update(id, set).await.map(drop)
     }
 
-    pub(crate) async fn publish(
-        &self,
-        id: &str,
-        deployment: Option<String>,
-        functions: BTreeMap<String, String>,
-        tags: Tags,
-    ) -> Result<Object<App>> {
+    pub(crate) async fn publish(&self, id: &str, publication: Publication) -> Result<Object<App>> {
         self.catalog
             .update(id, |app| {
                 check_running(app)?;
-                app.body.functions = functions;
-                app.body.tags = tags;
-                if let Some(name) = deployment {
-                    crate::ids::check_name(App::NAME, &name)?;
+                app.body.functions = publication.functions;
+                app.body.classes = publication.classes;
+                app.body.tags = publication.tags;
+                if let Some(name) = publication.deployment {
                     app.name = Some(name);
                     app.body.state = AppState::Deployed;
                     app.body.deployed_at = Some(unix_time());

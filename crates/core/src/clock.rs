@@ -64,6 +64,12 @@ impl Clock {
         unix_time() + self.0.moved.borrow().as_secs_f64()
     }
 
+    /// The date and time, moves included.
+    pub fn date(&self) -> jiff::Timestamp {
+        let moved = jiff::Timestamp::now().checked_add(*self.0.moved.borrow());
+        moved.unwrap_or(jiff::Timestamp::MAX)
+    }
+
     pub fn at(&self, deadline: Moment) -> Timer {
         let (fire, fired) = oneshot::channel();
         let key = (deadline, self.0.next_timer.fetch_add(1, Ordering::Relaxed));

@@ -1,6 +1,6 @@
 //! Builds one daemon's services, runs their periodic work, and stops them in order.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -19,7 +19,7 @@ use crate::builds::Builds;
 use crate::clock::Clock;
 use crate::collections::Collections;
 use crate::faults::{self, Faults};
-use crate::functions::Functions;
+use crate::functions::{Api, Functions, Starter};
 use crate::logs::Logs;
 use crate::records::Records;
 use crate::sandbox::{Context, Meter, Sandboxes};
@@ -51,7 +51,7 @@ pub struct Core {
 
 impl Core {
     /// `port` is the daemon's own, which sandboxes must never reach.
-    pub async fn open(config: Config, port: u16) -> Result<Arc<Self>> {
+    pub async fn open(config: Config, port: u16, api: Arc<dyn Api>) -> Result<Arc<Self>> {
         let config = Arc::new(config);
         let has_one_died = clear_dead_daemons(&config.home).await;
         let prepare = {
@@ -70,11 +70,13 @@ impl Core {
         let builds = Builds {
             context: context.clone(),
         };
+        let starter = Starter::new(api, &context, sandboxes.clone(), builds.clone());
+        let state = state_folder(&context.config, &dir);
         let functions = Arc::new(Functions::new(
             store.clone(),
-            &context,
-            sandboxes.clone(),
-            builds.clone(),
+            state,
+            context.apps.clone(),
+            starter,
         ));
         let workspace = Workspace {
             apps: context.apps.clone(),
@@ -255,6 +257,15 @@ fn load_faults(config: &Config) -> Result<Faults> {
     Ok(faults)
 }
 
+/// Where named objects and records are kept.
+fn state_folder<'a>(config: &'a Config, dir: &'a DaemonDir) -> &'a Path {
+    if config.fresh {
+        &dir.path
+    } else {
+        &config.home
+    }
+}
+
 /// Opens state.db three times: for named objects, for searches of records, and for their saves.
 fn open_stores(folder: PathBuf, fresh: bool) -> impl Future<Output = Result<[Store; 3]>> {
     let durability = if fresh {
@@ -273,12 +284,7 @@ async fn open_context(
     faults: Faults,
     port: u16,
 ) -> Result<(Context, Store)> {
-    let state_folder = if config.fresh {
-        &dir.path
-    } else {
-        &config.home
-    };
-    let stores = open_stores(state_folder.clone(), config.fresh);
+    let stores = open_stores(state_folder(&config, dir).to_owned(), config.fresh);
     let spool_folder = dir.path.join("spool");
     let made = tokio::fs::create_dir(&spool_folder).await;
     made.map_err(Error::during("making the folder for output"))?;
@@ -325,7 +331,7 @@ async fn open_context(
             images,
             apps: Arc::new(Apps::new(store.clone(), &config.home, &dir.id)),
             secrets: Arc::new(Secrets::new(store.clone())),
-            records: Records::new(&config.home, state_folder, reader, writer),
+            records: Records::new(&config.home, state_folder(&config, dir), reader, writer),
             logs: Logs::default(),
             clock: Clock::default(),
             faults: Arc::new(faults),

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use crate::apps::{App, AppState, Apps};
+use crate::apps::{App, AppState, Apps, Purpose};
 use crate::functions::Functions;
 use crate::ids::AppId;
 use crate::logs::Logs;
@@ -25,12 +25,12 @@ impl Workspace {
         &self,
         environment: &str,
         description: &str,
-        state: AppState,
+        purpose: Purpose,
         tags: Tags,
     ) -> Result<Object<App>> {
         let app = self
             .apps
-            .create(environment, description, state, tags)
+            .create(environment, description, purpose, tags)
             .await?;
         let (this, id) = (self.clone(), AppId::from(&*app.id));
         tokio::spawn(async move {
@@ -56,7 +56,7 @@ impl Workspace {
         self.apps.mark_stopped(id).await?;
         self.sandboxes.end_those_of(id);
         self.logs.wake();
-        self.functions.stop(&app).await
+        self.functions.deployments().stop(&app).await
     }
 
     /// Whether the app has stopped and its last container has ended, so that it logs nothing more.

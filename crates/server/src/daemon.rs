@@ -11,6 +11,7 @@ use tokio_util::sync::CancellationToken;
 
 use crate::gateway::{Payments, Spend};
 use crate::grpc::Caller;
+use crate::rpc::functions::FunctionApi;
 use crate::tokens::{Scope, Tokens};
 use crate::{Server, rpc, transport};
 
@@ -41,7 +42,8 @@ impl Daemon {
         if address.ip().is_unspecified() {
             address.set_ip(Ipv4Addr::LOCALHOST.into());
         }
-        let core = Core::open(config, address.port()).await?;
+        let (api, listeners) = FunctionApi::new();
+        let core = Core::open(config, address.port(), Arc::new(api)).await?;
         let client_env = match core.network().client_env() {
             Ok(variables) => variables,
             Err(error) => {
@@ -77,8 +79,10 @@ impl Daemon {
             rpcs: rpc::all(),
             closed: CancellationToken::new(),
         });
-        let launcher = rpc::functions::Launcher(Arc::downgrade(&server));
-        server.core.functions().set_api(Arc::new(launcher));
+        tokio::spawn(listeners.serve(server.clone()));
+        if let Err(error) = server.core.functions().deployments().load_deployed().await {
+            tracing::warn!("opening the web endpoints of deployed apps: {error}");
+        }
         tokio::spawn(transport::serve(
             listener,
             server.clone(),

@@ -12,6 +12,7 @@ mod rpc;
 mod tokens;
 mod transport;
 mod volume_blocks;
+mod web;
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -22,7 +23,6 @@ use tokio_util::sync::CancellationToken;
 
 pub use daemon::Daemon;
 pub use gateway::Spend;
-pub use rpc::functions::needs_of_deployed_apps;
 
 const MAX_LOGGED_WARNINGS: usize = 1000;
 
@@ -35,6 +35,11 @@ struct Server {
     payments: Option<gateway::Payments>,
     /// Cancelled last, when the daemon stops.
     closed: CancellationToken,
+}
+
+/// For a core that serves nobody, and only reads the definitions of deployed functions.
+pub fn function_api() -> Arc<dyn sandlot_core::functions::Api> {
+    Arc::new(rpc::functions::FunctionApi::new().0)
 }
 
 /// For clients that have no channel for warnings.

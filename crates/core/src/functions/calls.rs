@@ -4,9 +4,10 @@ use std::collections::{BTreeMap, HashMap, VecDeque};
 use std::ops::RangeInclusive;
 use std::sync::Arc;
 
-use bytes::Bytes;
 use tokio::sync::watch;
 
+use super::{Function, Payload, Stream};
+use crate::clock::Moment;
 use crate::text::quoted;
 use crate::{Error, Result, ids};
 
@@ -17,10 +18,10 @@ const MAX_REPLY_OUTPUTS: usize = 1000;
 
 #[derive(Debug, Clone, PartialEq)]
 pub enum Outcome {
-    /// A container's answer that stands.
-    Returned(Bytes),
+    /// A container's final answer.
+    Returned(Payload),
     /// A container's answer that `retries=` applies to.
-    Raised(Bytes),
+    Raised(Payload),
     TimedOut(String),
     /// No container lived to answer.
     Crashed(String),
@@ -36,17 +37,27 @@ pub struct Output {
     pub outcome: Outcome,
 }
 
+/// An input as a caller gives it.
+#[derive(Clone, Default)]
+pub struct Arguments {
+    /// Its place among the call's inputs.
+    pub index: i32,
+    /// Of the class. Empty for a plain function.
+    pub method: String,
+    pub payload: Payload,
+}
+
 #[derive(Clone)]
 pub struct Input {
     pub id: String,
-    pub index: i32,
-    pub payload: Bytes,
+    pub arguments: Arguments,
     pub call: Arc<Call>,
     /// Attempts that raised or timed out.
     pub failures: u32,
     pub(super) crashes: u32,
     /// Its place in the queue, which it keeps through retries.
-    pub(super) turn: u64,
+    pub(super) position: u64,
+    pub(super) queued_at: Moment,
 }
 
 impl Input {
@@ -55,11 +66,11 @@ impl Input {
             results.finished += 1;
             let output = Output {
                 number: results.finished,
-                index: self.index,
+                index: self.arguments.index,
                 input_id: self.id.clone(),
                 outcome,
             };
-            results.by_index.insert(self.index, output.number);
+            results.by_index.insert(self.arguments.index, output.number);
             results.outputs.insert(output.number, output);
         });
     }
@@ -73,15 +84,31 @@ pub enum Wanted {
     After(u64),
 }
 
-/// One `.remote()`, `.spawn()` or `.map()`.
+/// How a call was made.
+#[derive(Debug, Clone, Default)]
+pub struct Origin {
+    /// The SDK's word for it, which the container needs back.
+    pub invocation: i32,
+    /// The input whose code made it.
+    pub parent_input_id: String,
+    /// How many calls it is nested in.
+    pub depth: u32,
+    /// A request can be read once, so it is never run again.
+    pub is_web_request: bool,
+}
+
+/// One `.remote()`, `.spawn()`, `.map()`, web request or run of a schedule.
 pub struct Call {
     pub id: String,
     pub app_id: String,
     pub function_id: String,
-    /// The SDK's word for how it was made, which the container needs back.
-    pub invocation: i32,
-    /// How many calls it is nested in.
-    pub(super) depth: u32,
+    pub origin: Origin,
+    /// To the container.
+    pub data_in: Stream,
+    /// From the container.
+    pub data_out: Stream,
+    /// Each reader of `data_out` holds a copy.
+    pub(super) readers: Arc<()>,
     results: watch::Sender<Results>,
 }
 
@@ -94,31 +121,42 @@ struct Results {
 }
 
 impl Call {
-    pub(super) fn new(function: &super::Function, invocation: i32, depth: u32) -> Arc<Self> {
+    pub(super) fn new(function: &Function, origin: Origin) -> Arc<Self> {
         Arc::new(Self {
             id: ids::new("fc"),
-            app_id: function.app_id.clone(),
+            app_id: function.app_id().to_owned(),
             function_id: function.id.clone(),
-            invocation,
-            depth,
+            origin,
+            data_in: Stream::default(),
+            data_out: Stream::default(),
+            readers: Arc::default(),
             results: watch::Sender::default(),
         })
     }
 
-    pub(super) fn new_input(self: &Arc<Self>, index: i32, payload: Bytes, turn: u64) -> Input {
+    pub(super) fn new_input(
+        self: &Arc<Self>,
+        arguments: Arguments,
+        position: u64,
+        now: Moment,
+    ) -> Input {
         self.results.send_if_modified(|results| {
             results.inputs += 1;
             false
         });
         Input {
             id: ids::new("in"),
-            index,
-            payload,
+            arguments,
             call: self.clone(),
             failures: 0,
             crashes: 0,
-            turn,
+            position,
+            queued_at: now,
         }
+    }
+
+    pub(super) fn has_reader(&self) -> bool {
+        Arc::strong_count(&self.readers) > 1
     }
 
     pub fn inputs(&self) -> u64 {
@@ -128,6 +166,12 @@ impl Call {
     pub fn unfinished(&self) -> u64 {
         let results = self.results.borrow();
         results.inputs - results.finished
+    }
+
+    /// Waits until its first input has an outcome.
+    pub async fn outcome(&self) -> Outcome {
+        let mut first = self.outputs(Wanted::Indexes(0..=0)).await;
+        first.swap_remove(0).outcome
     }
 
     /// Waits for at least one.
@@ -179,7 +223,7 @@ fn one_reply<'a>(outputs: impl Iterator<Item = &'a Output>) -> Vec<Output> {
     let has_room = |output: &&Output| {
         let had_room = bytes < MAX_REPLY_BYTES;
         if let Outcome::Returned(answer) | Outcome::Raised(answer) = &output.outcome {
-            bytes += answer.len();
+            bytes += answer.bytes.len();
         }
         had_room
     };
@@ -237,15 +281,22 @@ mod tests {
     use super::*;
 
     fn call() -> Arc<Call> {
-        Call::new(&Default::default(), 0, 0)
+        Call::new(&Default::default(), Origin::default())
     }
 
     #[test]
     fn a_cursor_drops_what_it_has_passed_and_an_index_can_be_read_again() {
         let call = call();
         for index in [2, 0, 1] {
-            let input = call.new_input(index, Bytes::new(), 0);
-            input.finish(Outcome::Returned(Bytes::new()));
+            let input = call.new_input(
+                Arguments {
+                    index,
+                    ..Default::default()
+                },
+                0,
+                Moment::ZERO,
+            );
+            input.finish(Outcome::Returned(Payload::default()));
         }
         let indexes = |wanted| {
             let outputs = call.outputs(wanted).now_or_never().unwrap_or_default();
@@ -262,7 +313,7 @@ mod tests {
     #[test]
     fn only_finished_calls_make_room() {
         let (mut calls, running, finished) = (Calls::default(), call(), call());
-        let _input = running.new_input(0, Bytes::new(), 0);
+        let _input = running.new_input(Arguments::default(), 0, Moment::ZERO);
         calls.add(&running);
         calls.add(&finished);
         (0..KEPT_CALLS).for_each(|_| calls.add(&call()));

@@ -1,123 +1,134 @@
 //! A function's container: a sandbox that runs the SDK's entrypoint, and takes inputs from a pool.
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
-use futures::FutureExt;
-use sandlot_net::ContainerNetwork;
 use tokio_util::sync::CancellationToken;
 
-use super::schedule::{Schedule, State, Worker};
-use super::{Function, Functions, Input, Outcome, Pool, sdk};
+use super::pool::Pool;
+use super::scheduler::{Phase, Scheduler, Worker};
+use super::{Call, Function, Input, Origin, Outcome};
 use crate::clock::{Moment, fired};
 use crate::ids::SandboxId;
-use crate::model::{Ending, Parent, Reason, Role};
-use crate::sandbox::{Sandbox, SandboxSpec};
-use crate::secrets::Values;
-use crate::{Error, Result};
+use crate::model::{Ending, Parent, Reason};
+use crate::sandbox::Sandbox;
 
-const ARGUMENTS_PATH: &str = "/__modal/container-arguments";
 /// What keeps a sandbox from being made, such as a full daemon, often passes.
 const PAUSE_AFTER_REFUSAL: Duration = Duration::from_millis(300);
 const STDERR_LINES: usize = 10;
 
 #[derive(Clone)]
 pub struct Container {
-    pub sandbox_id: String,
+    pub sandbox_id: SandboxId,
     /// The definition that it was started from.
     pub function: Arc<Function>,
     /// Cancelled once its sandbox has ended.
     pub ended: CancellationToken,
-    pub(super) functions: Arc<Functions>,
-    pub(super) pool: Arc<Pool>,
+    sandbox: Arc<OnceLock<Arc<Sandbox>>>,
+    pool: Arc<Pool>,
 }
 
 impl Container {
-    /// What the sandboxes that it creates record of it.
-    pub fn as_parent(&self) -> Parent {
-        Parent {
-            sandbox_id: self.sandbox_id.as_str().into(),
-            block_network: self.function.block_network,
+    pub(super) fn new(sandbox_id: SandboxId, function: Arc<Function>, pool: Arc<Pool>) -> Self {
+        Self {
+            sandbox_id,
+            function,
+            ended: CancellationToken::new(),
+            sandbox: Arc::default(),
+            pool,
         }
     }
 
-    /// Asked again before it has answered, it gets the same one. `None` tells it to exit.
-    pub async fn next_input(&self) -> Option<Input> {
-        self.tell(Schedule::ready);
-        let next = |worker: &Worker| match &worker.state {
-            State::Busy(job) => Some(Some(job.input.clone())),
-            State::Leaving => Some(None),
-            State::Starting | State::Idle => None,
+    /// What the sandboxes that it creates record of it.
+    pub fn as_parent(&self) -> Parent {
+        Parent {
+            sandbox_id: self.sandbox_id.clone(),
+            block_network: self.function.settings.template.block_network,
+        }
+    }
+
+    /// Waits for one input, or one batch. `None` tells it to exit.
+    pub async fn next_inputs(&self, slots: usize) -> Option<Vec<Input>> {
+        self.tell(|scheduler, id, now| scheduler.asked(id, slots, now));
+        let next = |worker: &mut Worker| match worker.phase {
+            Phase::Leaving => Some(None),
+            _ => worker.deliver().map(Some),
         };
         self.until(next).await.flatten()
     }
 
-    pub fn input(&self) -> Option<Input> {
-        let mut schedule = self.pool.0.lock();
-        Some(schedule.worker(&self.sandbox_id)?.job()?.input.clone())
+    /// The first input that it holds and that `is_meant`.
+    pub fn input(&self, is_meant: impl Fn(&Input) -> bool) -> Option<Input> {
+        let find = |worker: &mut Worker| worker.inputs().find(|each| is_meant(each)).cloned();
+        self.pool.with_worker(&self.sandbox_id, find).flatten()
     }
 
-    /// Waits until it holds an input that was cancelled, and gives its id.
-    pub async fn cancelled_input(&self) -> Option<String> {
-        self.until(|worker| {
-            Some(
-                worker
-                    .job()
-                    .filter(|job| job.is_cancelled)?
-                    .input
-                    .id
-                    .clone(),
-            )
-        })
-        .await
-    }
-
-    pub fn answer(&self, input_id: &str, outcome: Outcome) {
-        self.tell(|schedule, id, now| schedule.answered(id, input_id, outcome, now));
-    }
-
-    pub fn import_failed(&self, outcome: Outcome) {
-        self.tell(|schedule, id, now| schedule.import_failed(id, outcome, now));
-    }
-
-    /// It has asked for the result of a call, which may need a container of this same function.
-    pub fn begin_to_wait(&self) {
-        self.tell(|schedule, id, _| schedule.worker(id).map(Worker::begin_to_wait));
-    }
-
-    /// It finishes its input, and takes no more.
-    pub fn retire(&self) {
-        self.tell(|schedule, id, now| schedule.worker(id).map(|worker| worker.retire(now)));
-    }
-
-    fn tell<T>(&self, event: impl FnOnce(&mut Schedule, &str, Moment) -> T) -> T {
-        self.pool.change(&self.functions, |schedule, now| {
-            event(schedule, &self.sandbox_id, now)
-        })
-    }
-
-    /// `None` once the container is gone.
-    async fn until<T>(&self, pick: impl Fn(&Worker) -> Option<T>) -> Option<T> {
-        loop {
-            let mut news = {
-                let mut schedule = self.pool.0.lock();
-                let worker = schedule.worker(&self.sandbox_id)?;
-                if let Some(found) = pick(worker) {
-                    return Some(found);
-                }
-                worker.news.subscribe()
-            };
-            news.changed().await.ok()?;
+    /// The origin of a call that its code makes, while it runs the input that the SDK names.
+    pub fn origin(&self, parent_input_id: String) -> Origin {
+        let parent = self.input(|input| input.id == parent_input_id);
+        let parent = parent.or_else(|| self.input(|_| true));
+        Origin {
+            depth: parent
+                .map_or(0, |input| input.call.origin.depth)
+                .saturating_add(1),
+            parent_input_id,
+            ..Origin::default()
         }
     }
 
-    /// The container's whole life.
+    /// Waits until it holds inputs that nobody wants any more, and gives their ids.
+    pub async fn inputs_to_interrupt(&self) -> Option<Vec<String>> {
+        self.until(|worker| Some(worker.unwanted_ids()).filter(|ids| !ids.is_empty()))
+            .await
+    }
+
+    pub fn answer(&self, input_id: &str, outcome: Outcome) {
+        if let (Outcome::Raised(_), Some(sandbox)) = (&outcome, self.sandbox.get()) {
+            sandbox.note_raised_input();
+        }
+        self.tell(|scheduler, id, now| scheduler.answered(id, input_id, outcome, now));
+    }
+
+    pub fn import_failed(&self, outcome: Outcome) {
+        self.tell(|scheduler, id, now| scheduler.import_failed(id, outcome, now));
+    }
+
+    /// It has asked for the result of a call, which may need a container of this same function.
+    pub fn begin_to_wait(&self, call: &Call) {
+        let input_id = &call.origin.parent_input_id;
+        self.tell(|scheduler, id, _| scheduler.worker(id).map(|own| own.begin_to_wait(input_id)));
+    }
+
+    /// It finishes its inputs, and takes no more.
+    pub fn retire(&self) {
+        self.tell(|scheduler, id, now| scheduler.worker(id).map(|worker| worker.retire(now)));
+    }
+
+    fn tell<T>(&self, event: impl FnOnce(&mut Scheduler, &str, Moment) -> T) -> T {
+        self.pool
+            .change(|scheduler, now| event(scheduler, &self.sandbox_id, now))
+    }
+
+    /// `None` once the container is gone.
+    async fn until<T>(&self, pick: impl Fn(&mut Worker) -> Option<T>) -> Option<T> {
+        loop {
+            let look = |worker: &mut Worker| pick(worker).ok_or_else(|| worker.changed.subscribe());
+            match self.pool.with_worker(&self.sandbox_id, look)? {
+                Ok(found) => return Some(found),
+                Err(mut changes) => changes.changed().await.ok()?,
+            }
+        }
+    }
+
+    /// Starts its sandbox, and returns once that has ended.
     pub(super) async fn run(self) {
-        let cause = match Box::pin(self.launch()).await {
+        let cause = match Box::pin(self.pool.starter.start(&self)).await {
             Ok(sandbox) => {
-                self.tell(Schedule::launched);
-                let ending = self.supervise(&sandbox).await;
-                cause_of(&sandbox, &ending)
+                let sandbox = self.sandbox.get_or_init(|| sandbox);
+                self.tell(Scheduler::launched);
+                self.enforce_deadlines(sandbox).await;
+                self.tell(|scheduler, id, _| scheduler.worker(id).map(Worker::take_no_more));
+                cause_of(sandbox, &sandbox.ended().await)
             }
             Err(error) => {
                 tokio::time::sleep(PAUSE_AFTER_REFUSAL).await;
@@ -125,121 +136,33 @@ impl Container {
             }
         };
         self.ended.cancel();
-        self.tell(|schedule, id, _| schedule.gone(id, &cause));
+        self.tell(|scheduler, id, now| scheduler.gone(id, &cause, now));
     }
 
-    async fn launch(&self) -> Result<Arc<Sandbox>> {
-        let (functions, function) = (&self.functions, &self.function);
-        let api = functions.api()?;
-        let (mut spec, arguments) = api
-            .describe(function, &SandboxId::parse(&self.sandbox_id).task_id())
-            .await?;
-        let image = functions.images.get(&function.image_id).await?;
-        let mut variables = Values::from_iter(image.config.env.clone());
-        variables.extend(functions.network.settings(&spec.egress, true).await?.env);
-        variables.extend(
-            functions
-                .secrets
-                .resolve(spec.container.variables.clone())
-                .await?
-                .values,
-        );
-        let environment = functions.apps.running(&function.app_id).await?.environment;
-
-        let container = &mut spec.container;
-        container
-            .mount_ids
-            .retain(|id| *id != function.sdk_mount_id);
-        container.command = ["python", "-u", "-m", "modal._container_entrypoint"]
-            .map(String::from)
-            .into();
-        container.workdir = Some(image.config.workdir.clone().unwrap_or("/root".into()));
-        container.files.push((ARGUMENTS_PATH.into(), arguments));
-        sdk::add_to(container, &image, sdk::prepare(functions, function).await?);
-        spec.labels
-            .tags
-            .insert("function".into(), function.name.clone());
-
-        let (this, server) = (self.clone(), api.clone());
-        let before_start = move |link: Arc<ContainerNetwork>| async move {
-            let listener = link.listen_inside().await?;
-            let address = listener
-                .local_addr()
-                .map_err(Error::during("listening inside the container"))?;
-            let mut own = extended_lists(&variables);
-            own.extend(
-                [
-                    ("MODAL_SERVER_URL", format!("http://{address}")),
-                    ("MODAL_IS_REMOTE", "1".into()),
-                    ("MODAL_CONTAINER_ARGUMENTS_PATH", ARGUMENTS_PATH.into()),
-                    ("MODAL_ENVIRONMENT", environment),
-                    ("MODAL_IMAGE_ID", this.function.image_id.clone()),
-                ]
-                .map(|(name, value)| (name.to_owned(), value)),
-            );
-            server.serve(listener, this);
-            Ok(own)
-        };
-        let spec = SandboxSpec {
-            id: self.sandbox_id.as_str().into(),
-            app_id: function.app_id.as_str().into(),
-            role: Role::Function(function.id.as_str().into()),
-            before_start: Some(Box::new(|link| before_start(link).boxed())),
-            ..spec
-        };
-        let created = functions.sandboxes.create(spec).await?;
-        // Whoever built the image has been told of its stand-ins.
-        let warnings = created
-            .warnings
-            .iter()
-            .filter(|text| !image.stand_ins.contains(text));
-        warnings.for_each(|text| api.warn(text));
-        Ok(created.sandbox)
-    }
-
-    /// Ends the sandbox at the deadline that the schedule has for it, and returns once it has ended.
-    async fn supervise(&self, sandbox: &Sandbox) -> Ending {
+    /// Returns once the sandbox has begun to end.
+    async fn enforce_deadlines(&self, sandbox: &Sandbox) {
         let mut deadline = None;
+        let mut hold = None;
         loop {
-            let timer = deadline.map(|deadline| self.functions.clock.at(deadline));
+            let timer = deadline.map(|deadline| self.pool.starter.clock.at(deadline));
+            drop(hold.take());
             let moved =
-                self.until(move |worker| (worker.deadline != deadline).then_some(worker.deadline));
+                self.until(move |worker| Some(worker.deadline()).filter(|new| *new != deadline));
             tokio::select! {
                 biased;
-                ending = sandbox.ended() => return ending,
+                _ = sandbox.ending() => return,
                 Some(new) = moved => deadline = new,
-                _hold = fired(timer) => {
-                    if let Some(ending) = self.tell(Schedule::expire) {
+                fired = fired(timer) => {
+                    hold = Some(fired);
+                    if let Some(ending) = self.tell(Scheduler::expire) {
                         sandbox.end(ending);
                     }
+                    let current = self.pool.with_worker(&self.sandbox_id, |own| own.deadline());
+                    deadline = current.flatten();
                 }
             }
         }
     }
-}
-
-/// The variables that are lists, with what the entrypoint needs put before what the user gave.
-fn extended_lists(given: &Values) -> Values {
-    let proxy_exemptions = given.get("no_proxy").or(given.get("NO_PROXY"));
-    let lists = [
-        ("PYTHONPATH", "/pkg/:/root/", ":", given.get("PYTHONPATH")),
-        ("no_proxy", "127.0.0.1", ",", proxy_exemptions),
-    ];
-    let has_proxy = given
-        .keys()
-        .any(|name| name.to_ascii_lowercase().ends_with("_proxy"));
-    let mut extended = Values::new();
-    for (name, own, separator, before) in lists {
-        let list = match before.map(String::as_str) {
-            _ if name == "no_proxy" && !has_proxy => continue,
-            // It means every host only while it stands alone.
-            Some("*") => continue,
-            None | Some("") => own.to_owned(),
-            Some(before) => [own, before].join(separator),
-        };
-        extended.insert(name.to_owned(), list);
-    }
-    extended
 }
 
 fn cause_of(sandbox: &Sandbox, ending: &Ending) -> String {

@@ -7,7 +7,7 @@
 
 use std::time::Duration;
 
-use super::{Ending, Phase, Status};
+use super::{Ending, Phase, Reason, Status};
 
 #[derive(Debug, Clone)]
 pub(crate) enum Event {
@@ -56,6 +56,8 @@ pub(crate) struct Lifecycle {
     since: f64,
     started_at: Option<f64>,
     ready_at: Option<f64>,
+    /// For a container with code to run at its end, in place of the usual grace.
+    exit_grace: Option<Duration>,
 }
 
 impl Lifecycle {
@@ -68,6 +70,7 @@ impl Lifecycle {
             since: now,
             started_at: None,
             ready_at: None,
+            exit_grace: None,
         }
     }
 
@@ -84,7 +87,22 @@ impl Lifecycle {
             since: status.since,
             started_at: status.started_at,
             ready_at: status.ready_at,
+            exit_grace: None,
         })
+    }
+
+    pub fn with_exit_grace(self, exit_grace: Option<Duration>) -> Self {
+        Self { exit_grace, ..self }
+    }
+
+    /// The time from SIGINT to the kill. `None` if this reason kills at once.
+    pub fn grace(&self, reason: Reason) -> Option<Duration> {
+        match reason {
+            Reason::IdleTimeout | Reason::Preempted => self.exit_grace,
+            _ => reason
+                .is_graceful()
+                .then(|| self.exit_grace.unwrap_or(Self::GRACE)),
+        }
     }
 
     /// Returns whether the event changed anything. Only the first `Stop` does.
@@ -102,8 +120,11 @@ impl Lifecycle {
                 true
             }
             (Event::ProbePassed, _) if self.started_at.is_some() => self.become_ready(now),
-            (Event::Stop { ending, delay }, State::Alive(_)) if ending.reason.is_graceful() => {
-                let deadline = now + delay.unwrap_or(Self::GRACE).as_secs_f64();
+            (Event::Stop { ending, delay }, State::Alive(_))
+                if self.grace(ending.reason).is_some() =>
+            {
+                let grace = delay.or(self.grace(ending.reason));
+                let deadline = now + grace.unwrap_or_default().as_secs_f64();
                 let terminating = State::Terminating {
                     ending,
                     deadline,
@@ -206,7 +227,6 @@ mod tests {
     use proptest::prelude::*;
 
     use super::*;
-    use crate::model::Reason;
 
     const STARTED: Event = Event::Started { has_probe: false };
 

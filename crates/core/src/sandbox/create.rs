@@ -144,6 +144,7 @@ fn admit(
         true => Lifecycle::scheduled(identity.created_at),
         false => Lifecycle::starting(identity.created_at),
     };
+    let lifecycle = lifecycle.with_exit_grace(spec.exit_grace);
     let main = Process::new("main".into(), &container.argv, None, container.mask.clone());
     let recorder = Recorder::new(identity, spec.labels, history, main);
     let sandbox = Arc::new(Sandbox::new(context, recorder, lifecycle));

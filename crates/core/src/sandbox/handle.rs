@@ -221,6 +221,11 @@ impl Sandbox {
         Err(Error::Conflict(refusal))
     }
 
+    /// Waits until its ending has begun.
+    pub async fn ending(&self) -> Ending {
+        until(&self.state, |state| state.lifecycle.ending().cloned()).await
+    }
+
     pub async fn ended(&self) -> Ending {
         until(&self.state, |state| state.lifecycle.result().cloned()).await
     }

@@ -35,6 +35,8 @@ pub struct SandboxSpec {
     pub ports: Vec<PortSpec>,
     pub probe: Option<Probe>,
     pub exit_snapshot: bool,
+    /// Its main process gets SIGINT and this long to exit, also when it idles out or is preempted.
+    pub exit_grace: Option<Duration>,
     pub parent: Option<Parent>,
     pub before_start: Option<BeforeStart>,
 }

@@ -12,12 +12,12 @@ use tracing::Instrument;
 
 use super::container::{Container, ContainerConfig, Live};
 use super::table::Table;
-use super::{BeforeStart, Probe, SNAPSHOT_TTL, Sandbox, diagnosis, files, probe, sampler, until};
+use super::{BeforeStart, Probe, SNAPSHOT_TTL, Sandbox, diagnosis, files, probe, sampler};
 use crate::Result;
 use crate::clock::{Hold, fired, unix_time};
 use crate::faults::Plan;
 use crate::logs::Origin;
-use crate::model::{Ending, Event, Lifecycle, Outcome, Reason};
+use crate::model::{Ending, Event, Outcome, Reason};
 use crate::process::{Capture, Process, Sinks};
 
 /// What it takes to start a sandbox.
@@ -75,21 +75,14 @@ impl Supervisor {
                 self.watch(live, hold).await;
             }
         }
-        let mut ending = self.ending().await;
+        let mut ending = self.sandbox.ending().await;
         ending.injected |=
             ending.reason == Reason::MemoryLimit && self.triggers.memory_limit_is_injected;
-        if ending.reason.is_graceful() {
-            Box::pin(self.give_grace()).await;
+        let grace = self.sandbox.state.borrow().lifecycle.grace(ending.reason);
+        if let Some(grace) = grace {
+            Box::pin(self.give_grace(grace)).await;
         }
         Box::pin(self.finish(ending)).await;
-    }
-
-    /// Waits until an ending has begun.
-    async fn ending(&self) -> Ending {
-        until(&self.sandbox.state, |state| {
-            state.lifecycle.ending().cloned()
-        })
-        .await
     }
 
     /// Waits out a fault rule's delay. `None` if the sandbox ended before it could start.
@@ -101,7 +94,7 @@ impl Supervisor {
             drop(hold);
             hold = tokio::select! {
                 hold = timer.fired() => hold,
-                _ = self.ending() => return None,
+                _ = self.sandbox.ending() => return None,
             };
         }
         if let Some((_, reason)) = plan.failed_start {
@@ -205,7 +198,7 @@ impl Supervisor {
         drop(hold);
         let (ending, _hold) = tokio::select! {
             biased;
-            _ = self.ending() => return,
+            _ = self.sandbox.ending() => return,
             kill = live.runtime.memory_kill() => (memory_ending(kill), None),
             Some((reason, hold)) = OptionFuture::from(planned) => (Ending::injected(reason), Some(hold)),
             hold = fired(lifetime) => {
@@ -223,7 +216,7 @@ impl Supervisor {
     }
 
     /// Interrupts the main process, and gives it time to exit.
-    async fn give_grace(&self) {
+    async fn give_grace(&self, grace: Duration) {
         let (sandbox, state) = (&self.sandbox, &self.sandbox.state);
         let delay = state.borrow().lifecycle.injected_delay();
         let delay = delay.map(|delay| sandbox.context.clock.after(delay));
@@ -236,7 +229,7 @@ impl Supervisor {
                 let hold = delay.fired().await;
                 state.send_modify(|state| state.hold = Some(hold));
             } else if self.main.is_some() {
-                drop(tokio::time::timeout(Lifecycle::GRACE, sandbox.main.finished()).await);
+                drop(tokio::time::timeout(grace, sandbox.main.finished()).await);
             }
         };
         sandbox.context.stopping.run_until_cancelled(wait).await;

@@ -176,6 +176,13 @@ impl<T: Kind> Catalog<T> {
             .await
     }
 
+    /// Every object of the kind that has a name, in any environment.
+    pub async fn all_named(&self) -> Result<Vec<Object<T>>> {
+        self.0
+            .call(|db| select(db, "name IS NOT NULL", [T::NAME]))
+            .await
+    }
+
     /// One transaction, which survives a power cut once this has returned.
     async fn write<R: Send + 'static>(
         &self,

@@ -21,6 +21,7 @@ const PORTS: Range<u16> = 11_000..32_000;
 pub struct EndpointListener {
     listener: Listener,
     tls: Arc<Tls>,
+    usual: SocketAddrV4,
 }
 
 impl EndpointListener {
@@ -33,7 +34,16 @@ impl EndpointListener {
             .or_else(|_| listeners.listen_at(SocketAddrV4::new(*usual.ip(), 0), publication))
             .map_err(Error::io("listen for a web endpoint"))?;
         let tls = listeners.tls(&listener, &["http/1.1"]).await?;
-        Ok(Self { listener, tls })
+        Ok(Self {
+            listener,
+            tls,
+            usual,
+        })
+    }
+
+    /// False if something else had the address that its label leads to.
+    pub fn is_at_usual_address(&self) -> bool {
+        self.listener.address == self.usual
     }
 
     /// With no final slash.

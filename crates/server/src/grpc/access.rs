@@ -63,14 +63,18 @@ fn authorize_container(call: &Call, container: &Container) -> Result<(), Status>
             "A function's container can use Modal's API, and nothing else of sandlot.",
         ));
     }
-    if function.is_restricted && !method.is_some_and(|method| method.access.admits_restricted()) {
+    if function.settings.is_restricted
+        && !method.is_some_and(|method| method.access.admits_restricted())
+    {
         return Err(Status::unauthenticated(format!(
             "Function {} has restrict_modal_access=True, so it cannot use Modal's API ({:.100}).",
-            function.name,
+            function.name(),
             call.method()
         )));
     }
-    if function.block_network && method.is_some_and(|method| method.needs_direct_connection) {
+    if function.settings.template.block_network
+        && method.is_some_and(|method| method.needs_direct_connection)
+    {
         call.warn(
             "A function with block_network=True is using a sandbox's commands or files, or a large value. \
              sandlot allows that, but Modal may not: the SDK makes connections of its own for them.",

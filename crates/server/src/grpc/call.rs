@@ -163,6 +163,10 @@ impl Call {
         Ok(sandbox)
     }
 
+    pub fn is_from_javascript(&self) -> bool {
+        matches!(self.0.sdk, Sdk::JavaScript(_))
+    }
+
     /// Where this client reaches the daemon's HTTP routes.
     pub fn base_url(&self) -> String {
         format!("http://{}", self.0.authority)

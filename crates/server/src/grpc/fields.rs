@@ -41,6 +41,12 @@ pub(super) fn apply(call: &Call, request: &[u8]) -> RpcResult<()> {
 }
 
 fn apply_to(call: &Call, message: MessageDescriptor, bytes: &[u8]) -> RpcResult<()> {
+    if message.is_map_entry() {
+        return wire::fields(message, bytes).try_for_each(|(field, value)| match field.kind() {
+            Kind::Message(inner) => apply_to(call, inner, value),
+            _ => Ok(()),
+        });
+    }
     let Some(classes) = TABLE.get(message.full_name()) else {
         return Ok(());
     };

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 
 use sandlot_core::Error;
-use sandlot_core::apps::{self, App};
+use sandlot_core::apps::{self, App, Publication, Purpose};
 use sandlot_core::store::{self, environment_or_default};
 use sandlot_proto::client::app_list_response::AppListItem;
 use sandlot_proto::client::*;
@@ -100,10 +100,10 @@ async fn get_or_create(
 }
 
 async fn create(call: Call, request: AppCreateRequest) -> RpcResult<AppCreateResponse> {
-    let state = if request.app_state() == AppState::Detached {
-        apps::AppState::Detached
-    } else {
-        apps::AppState::Ephemeral
+    let purpose = match request.app_state() {
+        AppState::Detached => Purpose::DetachedRun,
+        AppState::Initializing => Purpose::Deployment,
+        _ => Purpose::Run,
     };
     let app = call
         .core()
@@ -111,7 +111,7 @@ async fn create(call: Call, request: AppCreateRequest) -> RpcResult<AppCreateRes
         .create_app(
             &request.environment_name,
             &request.description,
-            state,
+            purpose,
             request.tags,
         )
         .await?;
@@ -124,17 +124,14 @@ async fn create(call: Call, request: AppCreateRequest) -> RpcResult<AppCreateRes
 }
 
 async fn publish(call: Call, request: AppPublishRequest) -> RpcResult<AppPublishResponse> {
-    let deployment = (request.app_state() == AppState::Deployed).then_some(request.name);
-    let app = call
-        .core()
-        .functions()
-        .publish_app(
-            &request.app_id,
-            deployment,
-            request.function_ids,
-            request.tags,
-        )
-        .await?;
+    let publication = Publication {
+        deployment: (request.app_state() == AppState::Deployed).then_some(request.name),
+        functions: request.function_ids,
+        classes: request.class_ids,
+        tags: request.tags,
+    };
+    let deployments = call.core().functions().deployments();
+    let app = deployments.publish(&request.app_id, publication).await?;
     let deployed_at = app.body.deployed_at.unwrap_or_default();
     Ok(AppPublishResponse {
         url: page_url(&call, &app.id),
@@ -228,16 +225,11 @@ async fn get_lifecycle(
 }
 
 async fn get_layout(call: Call, request: AppGetLayoutRequest) -> RpcResult<AppGetLayoutResponse> {
-    let function_ids = call
-        .core()
-        .apps()
-        .get(&request.app_id)
-        .await?
-        .body
-        .functions;
+    let app = call.core().apps().get(&request.app_id).await?.body;
     Ok(AppGetLayoutResponse {
         app_layout: Some(AppLayout {
-            function_ids,
+            function_ids: app.functions,
+            class_ids: app.classes,
             ..Default::default()
         }),
     })

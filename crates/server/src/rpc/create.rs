@@ -115,7 +115,7 @@ async fn create(
         definition.scheduler_placement.as_ref(),
     )?;
     let resources = definition.resources.take().unwrap_or_default();
-    let spec = SandboxSpec {
+    let mut spec = SandboxSpec {
         id,
         app_id: request.app_id.into(),
         labels: Labels {
@@ -144,15 +144,17 @@ async fn create(
         ..Default::default()
     };
     if let Some(container) = call.container()
-        && container.function.block_network
+        && container.function.settings.template.block_network
         && spec.egress != Egress::Blocked
     {
         call.warn(format!(
             "Function {} has block_network=True, but creates a Sandbox without it, which can reach the network. \
              Pass block_network=True to Sandbox.create too.",
-            container.function.name
+            container.function.name()
         ));
     }
+    let sdk = call.core().functions().sdk();
+    sdk.add_if_mounted(&mut spec.container).await?;
     let created = call.core().sandboxes().create(spec).await?;
     created
         .warnings

@@ -170,9 +170,16 @@ async fn reload_volumes_v1(
 }
 
 async fn legacy_filesystem(
-    _: Call,
+    call: Call,
     _: ContainerFilesystemExecRequest,
 ) -> RpcResult<ContainerFilesystemExecResponse> {
-    let text = "The legacy Sandbox filesystem API is no longer supported. Use sb.filesystem, in modal 1.4 or later.";
+    let version = if call.is_from_javascript() {
+        "0.7.6"
+    } else {
+        "1.4"
+    };
+    let text = format!(
+        "The legacy Sandbox filesystem API is no longer supported. Use sb.filesystem, in modal {version} or later."
+    );
     Err(Status::failed_precondition(text).into())
 }

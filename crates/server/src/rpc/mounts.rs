@@ -158,6 +158,8 @@ async fn create_blob(call: Call, request: BlobCreateRequest) -> RpcResult<BlobCr
 async fn get_blob(call: Call, request: BlobGetRequest) -> RpcResult<BlobGetResponse> {
     super::functions::check_blob_access(&call, &request.blob_id)?;
     let hash = stored_blob(&call, &request.blob_id).await?;
+    // It was kept for this download, and can go soon after.
+    drop(call.core().content().uploads.claim(&hash));
     Ok(BlobGetResponse {
         download_url: blobs::download_url(&call, &hash),
     })

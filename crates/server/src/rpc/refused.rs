@@ -18,10 +18,6 @@ pub(super) fn register(rpcs: &mut Rpcs) {
     rpcs.refuse(&["Proxy"], "proxies. Leave proxy= out");
     rpcs.refuse(&["SharedVolume"], "network file systems. Use a Volume");
     rpcs.refuse(
-        &["Class", "FunctionBindParams"],
-        "classes (@app.cls). Use a plain @app.function",
-    );
-    rpcs.refuse(
         &["Tunnel"],
         "modal.forward. Open the port with encrypted_ports= on a Sandbox",
     );

@@ -1,11 +1,11 @@
 //! The caller's side of a function call.
 
-use bytes::Bytes;
-use prost::Message;
-use sandlot_core::functions::{Outcome, Output, Wanted};
+use sandlot_core::functions::{Arguments, Origin, Outcome, Output, Wanted};
+use sandlot_proto::client::function_input::ArgsOneof;
 use sandlot_proto::client::generic_result::GenericStatus;
 use sandlot_proto::client::*;
 
+use super::payloads;
 use crate::grpc::Access::Functions;
 use crate::grpc::Service::Client;
 use crate::grpc::{Call, RpcResult, Rpcs};
@@ -29,17 +29,16 @@ pub(super) fn register(rpcs: &mut Rpcs) {
 /// The reply has no retry policy: the daemon retries, and callers see the last attempt alone.
 async fn start(call: Call, request: FunctionMapRequest) -> RpcResult<FunctionMapResponse> {
     let inputs = &request.pipelined_inputs;
-    let invocation = request.function_call_invocation_type;
-    let (started, ids) = call
-        .core()
-        .functions()
-        .call_function(
-            &request.function_id,
-            invocation,
-            call.container(),
-            payloads(inputs),
-        )
-        .await?;
+    let outer = call
+        .container()
+        .map(|container| container.origin(request.parent_input_id));
+    let origin = Origin {
+        invocation: request.function_call_invocation_type,
+        ..outer.unwrap_or_default()
+    };
+    let functions = call.core().functions();
+    let started = functions.start_call(&request.function_id, origin, arguments(&call, inputs));
+    let (started, ids) = started.await?;
     Ok(FunctionMapResponse {
         function_call_id: started.id.clone(),
         pipelined_inputs: receipts(inputs, ids),
@@ -54,7 +53,7 @@ async fn put_inputs(
     let ids = call
         .core()
         .functions()
-        .add_inputs(&request.function_call_id, payloads(&request.inputs))
+        .add_inputs(&request.function_call_id, arguments(&call, &request.inputs))
         .await?;
     Ok(FunctionPutInputsResponse {
         inputs: receipts(&request.inputs, ids),
@@ -67,17 +66,20 @@ async fn finish_inputs(call: Call, request: FunctionFinishInputsRequest) -> RpcR
     Ok(())
 }
 
-fn payloads(inputs: &[FunctionPutInputsItem]) -> Vec<(i32, Bytes)> {
-    let payload = |item: &FunctionPutInputsItem| {
-        item.input
-            .as_ref()
-            .map(Message::encode_to_vec)
-            .unwrap_or_default()
+fn arguments(call: &Call, inputs: &[FunctionPutInputsItem]) -> Vec<Arguments> {
+    let one = |item: &FunctionPutInputsItem| {
+        let input = item.input.clone().unwrap_or_default();
+        let blob_id = match &input.args_oneof {
+            Some(ArgsOneof::ArgsBlobId(id)) => Some(&**id),
+            _ => None,
+        };
+        Arguments {
+            index: item.idx,
+            method: input.method_name().to_owned(),
+            payload: payloads::new(call, &input, blob_id),
+        }
     };
-    inputs
-        .iter()
-        .map(|item| (item.idx, payload(item).into()))
-        .collect()
+    inputs.iter().map(one).collect()
 }
 
 fn receipts(
@@ -104,7 +106,7 @@ async fn get_outputs(
         (start, end) => Wanted::Indexes(start.unwrap_or(0)..=end.unwrap_or(i32::MAX)),
     };
     if let Some(container) = call.container() {
-        container.begin_to_wait();
+        container.begin_to_wait(&asked);
     }
     // No outputs and none unfinished means that they expired, so the count must not be the newer.
     let unfinished_before = asked.unfinished();
@@ -120,7 +122,7 @@ async fn get_outputs(
     let is_over = matches!(wanted, Wanted::After(_)) && request.timeout == 0.0
         || unfinished == 0 && !outputs.is_empty();
     if request.clear_on_success && is_over {
-        functions.forget_call(&asked.id);
+        functions.forget_call(&asked);
     }
     Ok(FunctionGetOutputsResponse {
         last_entry_id: encode::entry_id(outputs.last().map_or(seen, |last| last.number)),
@@ -143,9 +145,7 @@ fn item(output: Output) -> RpcResult<FunctionGetOutputsItem> {
         ..Default::default()
     };
     let item = match output.outcome {
-        Outcome::Returned(answer) | Outcome::Raised(answer) => {
-            FunctionGetOutputsItem::decode(answer)?
-        }
+        Outcome::Returned(answer) | Outcome::Raised(answer) => payloads::decode(answer)?,
         Outcome::TimedOut(text) => failure(GenericStatus::Timeout, text),
         Outcome::Crashed(text) => failure(GenericStatus::Failure, text),
         Outcome::Cancelled(text) => failure(GenericStatus::Terminated, text),

@@ -2,15 +2,13 @@
 
 use std::time::Duration;
 
-use bytes::Bytes;
 use prost::Message;
-use sandlot_core::functions::{Container, Outcome};
-use sandlot_core::ids::SandboxId;
-use sandlot_proto::client::function_input::ArgsOneof;
-use sandlot_proto::client::generic_result::GenericStatus;
+use sandlot_core::functions::{Container, Input, Outcome};
+use sandlot_proto::client::generic_result::{DataOneof, GenericStatus};
 use sandlot_proto::client::*;
 use tonic::Status;
 
+use super::payloads;
 use crate::grpc::Access::ContainersOnly;
 use crate::grpc::Service::Client;
 use crate::grpc::{Call, RpcError, RpcResult, Rpcs};
@@ -41,10 +39,13 @@ async fn heartbeat(
     call: Call,
     _: ContainerHeartbeatRequest,
 ) -> RpcResult<ContainerHeartbeatResponse> {
-    let cancelled =
-        tokio::time::timeout(HEARTBEAT_HOLD, call.calling_container()?.cancelled_input()).await;
-    let event = |id| CancelInputEvent {
-        input_ids: vec![id],
+    let cancelled = tokio::time::timeout(
+        HEARTBEAT_HOLD,
+        call.calling_container()?.inputs_to_interrupt(),
+    )
+    .await;
+    let event = |input_ids| CancelInputEvent {
+        input_ids,
         ..Default::default()
     };
     Ok(ContainerHeartbeatResponse {
@@ -55,24 +56,28 @@ async fn heartbeat(
 /// Whatever function the request names, a container gets the inputs of its own.
 async fn get_inputs(
     call: Call,
-    _: FunctionGetInputsRequest,
+    request: FunctionGetInputsRequest,
 ) -> RpcResult<FunctionGetInputsResponse> {
-    let item = match call.calling_container()?.next_input().await {
-        Some(input) => FunctionGetInputsItem {
+    let slots = request.input_concurrency.max(1) as usize;
+    let item = |input: Input| {
+        Ok(FunctionGetInputsItem {
             input_id: input.id,
-            input: Some(FunctionInput::decode(input.payload)?),
+            input: Some(FunctionInput::decode(input.arguments.payload.bytes)?),
             function_call_id: input.call.id.clone(),
-            function_call_invocation_type: input.call.invocation,
+            function_call_invocation_type: input.call.origin.invocation,
             retry_count: input.failures,
             ..Default::default()
-        },
-        None => FunctionGetInputsItem {
+        })
+    };
+    let inputs = match call.calling_container()?.next_inputs(slots).await {
+        Some(inputs) => inputs.into_iter().map(item).collect::<RpcResult<_>>()?,
+        None => vec![FunctionGetInputsItem {
             kill_switch: true,
             ..Default::default()
-        },
+        }],
     };
     Ok(FunctionGetInputsResponse {
-        inputs: vec![item],
+        inputs,
         ..Default::default()
     })
 }
@@ -87,7 +92,7 @@ async fn put_outputs(call: Call, request: FunctionPutOutputsRequest) -> RpcResul
             output_created_at: output.output_created_at,
             ..Default::default()
         };
-        container.answer(&output.input_id, outcome(container, item));
+        container.answer(&output.input_id, outcome(&call, container, item));
     }
     Ok(())
 }
@@ -98,43 +103,55 @@ async fn task_result(call: Call, request: TaskResultRequest) -> RpcResult<()> {
         result: request.result,
         ..Default::default()
     };
-    container.import_failed(outcome(container, item));
+    container.import_failed(outcome(&call, container, item));
     Ok(())
 }
 
-fn outcome(container: &Container, item: FunctionGetOutputsItem) -> Outcome {
+fn outcome(call: &Call, container: &Container, item: FunctionGetOutputsItem) -> Outcome {
     if item.encoded_len() > MAX_ANSWER_BYTES {
         return Outcome::Crashed(format!(
             "Function {} answered with over 16 MiB outside a blob, as an exception with a very long text does.",
-            container.function.name
+            container.function.name()
         ));
     }
     let status = item.result.as_ref().map(GenericResult::status);
     let item = FunctionGetOutputsItem {
-        task_id: SandboxId::parse(&container.sandbox_id).task_id(),
+        task_id: container.sandbox_id.task_id(),
         ..item
     };
-    let answer = Bytes::from(item.encode_to_vec());
+    let blob_id = match item
+        .result
+        .as_ref()
+        .and_then(|result| result.data_oneof.as_ref())
+    {
+        Some(DataOneof::DataBlobId(id)) => Some(&**id),
+        _ => None,
+    };
+    let answer = payloads::new(call, &item, blob_id);
     match status {
         Some(GenericStatus::Failure) => Outcome::Raised(answer),
         _ => Outcome::Returned(answer),
     }
 }
 
-/// A restricted container may download the input that it holds, and nothing else.
+/// A restricted container may download the inputs that it holds, and nothing else.
 pub(crate) fn check_blob_access(call: &Call, blob_id: &str) -> RpcResult<()> {
     let Some(container) = call
         .container()
-        .filter(|container| container.function.is_restricted)
+        .filter(|container| container.function.settings.is_restricted)
     else {
         return Ok(());
     };
-    let input = container
-        .input()
-        .map(|input| FunctionInput::decode(input.payload))
-        .transpose()?;
-    match input.and_then(|input| input.args_oneof) {
-        Some(ArgsOneof::ArgsBlobId(own)) if own == blob_id => Ok(()),
+    let names_it = |input: &Input| {
+        input
+            .arguments
+            .payload
+            .blob
+            .as_ref()
+            .is_some_and(|claim| claim.hash().blob_id() == blob_id)
+    };
+    match container.input(names_it) {
+        Some(_) => Ok(()),
         _ => Err(RpcError::from(Status::unauthenticated(
             "A function with restrict_modal_access=True can download only its own input.",
         ))),

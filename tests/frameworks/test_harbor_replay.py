@@ -69,7 +69,8 @@ def test_a_recorded_task_gets_the_same_score_on_an_empty_home_with_no_route():
 
         live = cleanup.enter_context(Host(busybox=False))
         live.cli("image", "load", base)
-        assert score(live, "--record", recording := live.folder / "recording") == {"reward": 1}
+        recording = live.folder / "recording"
+        assert score(live, "--record", recording) == {"reward": 1}
 
         offline = cleanup.enter_context(Host(busybox=False, wrap=Namespace(cleanup).wrap))
         offline.env |= {"PIP_INDEX_URL": "https://mirror.test/", "http_proxy": "http://proxy.test"}

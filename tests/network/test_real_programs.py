@@ -47,7 +47,7 @@ def mocked(python_host):
     with (mock := Site()).on_loopback() as port:
         names = [f"--mock=api.{name}.com={port}" for name in ("example", "openai")]
         daemon = python_host.serve("--fresh", "--offline", *names)
-        yield daemon, mock, image.pip_install()
+        yield daemon, mock, image
         daemon.stop()
 
 

@@ -1,5 +1,6 @@
 """`--record` and `--replay`."""
 
+import http.client
 import json
 import socket
 import ssl
@@ -128,6 +129,16 @@ def test_events_stream_while_they_are_recorded(running, site):
         assert fetch(daemon.create(), f"{SITE}/events").text == whole.decode()
 
 
+def test_a_body_ends_as_the_server_ended_it(running):
+    for mode in ("record", "replay"):
+        with running(mode) as daemon:
+            sb = daemon.create()
+            assert fetch(sb, f"{SITE}/unframed").text == ALPHABET.decode()
+            with pytest.raises(http.client.IncompleteRead) as cut:
+                fetch(sb, f"{SITE}/cut")
+            assert cut.value.partial == ALPHABET
+
+
 def test_credentials_and_secrets_stay_out_and_a_replay_needs_none(running, folder):
     def visit(daemon, run: str):
         modal.Secret.objects.create(name := unique(), {"NAMED": f"named/{run}"})
@@ -171,6 +182,34 @@ def test_what_cannot_be_recorded_is_reported(running, site, mocks):
         sb = daemon.create()
         assert sh(sb, f"echo PING | nc allowed.test {GREETER_PORT}", check=False).out == ""
         assert "allowed.test:7 is neither" in gaps(daemon, sb)
+
+
+def test_a_build_is_recorded_even_when_cached_and_replayed_without_its_mirror_or_proxy(
+    running, site_host, world
+):
+    def proxy(client: socket.socket) -> None:
+        join(client, world.outside.connect(SITE_ADDRESS, 80))
+
+    def build(daemon, **options) -> str:
+        steps = ['RUN wget -qO /got "$PIP_INDEX_URL"', "ADD http://site.test/file /added"]
+        image = modal.Image.from_registry(BUSYBOX).dockerfile_commands(steps, **options)
+        return sh(daemon.create(image=image), "cat /got /added").out
+
+    world.enter_context(serving(listener := world.host.listen("127.0.0.1"), proxy))
+    settings = {
+        "PIP_INDEX_URL": "http://me:hunter2@mirror.test/count",
+        "http_proxy": f"http://127.0.0.1:{listener.getsockname()[1]}",
+    }
+    before, site_host.env = site_host.env, site_host.env | settings
+    daemon = world.serve(site_host)
+    assert build(daemon) == f"1 0{ALPHABET.decode()}"
+    daemon.stop()
+    site_host.env = before
+    with running("record", **settings) as daemon:
+        build(daemon)
+    with running("replay", PIP_INDEX_URL="http://elsewhere.test/") as daemon:
+        assert build(daemon, force_build=True) == f"2 0{ALPHABET.decode()}"
+    assert "hunter2" not in everything_in(site_host.folder / "recording")
 
 
 def test_https_through_a_proxy_is_recorded_by_its_own_url(running, world):

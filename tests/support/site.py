@@ -100,6 +100,10 @@ class _Handler(BaseHTTPRequestHandler):
                 self._begin({"Content-Length": int(query["mib"]) << 20})
                 for _ in range(int(query["mib"])):
                     self.wfile.write(_MEBIBYTE)
+            case "/unframed" | "/cut":
+                self._begin({"Content-Length": 99} if url.path == "/cut" else {})
+                self.wfile.write(ALPHABET)
+                self.close_connection = True
             case "/events" | "/v1/chat/completions":
                 self._events()
             case _:

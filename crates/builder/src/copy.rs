@@ -165,7 +165,8 @@ impl Copier<'_, '_> {
             ));
         }
         let stages = self.stage.stages;
-        let file = download(&stages.build.services, url, stages.log).await?;
+        let (services, request) = (&stages.build.services, &stages.build.request);
+        let file = download(services, url, request.is_restricted, stages.log).await?;
         if let Some(checksum) = option(self.stage, self.step, "checksum")? {
             file.verify(&ContentHash::from_hex(
                 checksum.trim_start_matches("sha256:"),

@@ -101,7 +101,7 @@ async fn perform(stage: &mut Stage<'_>, step: Step, runner: &dyn StepRunner) -> 
         stage.image.layers = results.layers.into_inner();
         return Ok(());
     };
-    let offline = match build.services.config.offline {
+    let offline = match build.services.config.offline && !build.services.network.is_replaying() {
         true => " (with --offline, build steps have no network)",
         false => "",
     };

@@ -1,6 +1,6 @@
 //! The bridge between a sandbox's main container and its sidecars.
 //!
-//! It has a namespace to itself, so no container can watch the traffic between two others. It
+//! It has a namespace to itself, so the traffic between two containers passes through no third. It
 //! leads nowhere else: each container still has its own rules and proxy for the way out.
 
 use std::collections::HashMap;

@@ -18,7 +18,7 @@ use tokio_util::sync::CancellationToken;
 use crate::attempts::Attempts;
 use crate::host::Host;
 use crate::inbound::{HostListeners, Inbound};
-use crate::intercept::{Interceptor, OpenRecording, Requester};
+use crate::intercept::{Interceptor, OpenRecording, Requester, printable};
 use crate::outbound::{Outbound, Proxy, Sockets, Wiring, addresses_of};
 use crate::policy::{Flags, MirrorAccess, Mode, Policy, Publication, Verdict, ranges};
 use crate::relay::Pipes;
@@ -183,12 +183,22 @@ impl Network {
 
     /// Where the daemon may connect when it downloads from `host` for a build: those of its
     /// addresses that a build step could reach.
-    pub async fn resolve_for_build(&self, host: &str, port: u16) -> Result<Vec<SocketAddr>> {
+    pub async fn resolve_for_build(
+        &self,
+        host: &str,
+        port: u16,
+        is_restricted: bool,
+    ) -> Result<Vec<SocketAddr>> {
+        let egress = if is_restricted {
+            Egress::RestrictedBuild
+        } else {
+            Egress::Build
+        };
         let unreachable = |reason: &dyn Display| Error::Unreachable {
             target: format!("{host}:{port}"),
             reason: reason.to_string(),
         };
-        let (policy, view) = (self.policy(Egress::Build).await?, self.host.view().await?);
+        let (policy, view) = (self.policy(egress).await?, self.host.view().await?);
         let addresses: Vec<IpAddr> = match host.trim_matches(['[', ']']).parse() {
             Ok(address) => vec![address],
             Err(_) => {
@@ -219,21 +229,29 @@ impl Network {
         }
     }
 
-    /// Answers a request that the daemon makes for a build, from a mock or the recording if one
-    /// applies, and else by `live`. The URI is absolute.
-    pub async fn exchange<F>(
+    /// Answers a GET that the daemon makes for a build, from a mock or the recording if one
+    /// applies, and else by `live`.
+    pub async fn download(
         &self,
-        request: Request<Body>,
-        live: impl FnOnce(Request<Body>) -> F,
-    ) -> io::Result<Response<Body>>
-    where
-        F: Future<Output = io::Result<Response<Body>>>,
-    {
+        url: &str,
+        live: impl Future<Output = io::Result<Response<Body>>>,
+    ) -> io::Result<Response<Body>> {
+        if self.flags.mode == Mode::Live && self.mocks().is_empty() {
+            return live.await;
+        }
+        let request = Request::get(url).body(Body::default());
         let requester = Requester {
             secrets: Arc::default(),
-            report: Arc::new(|problem| tracing::warn!("not recorded: {}", problem.escape_debug())),
+            report: Arc::new(|problem| tracing::warn!("not recorded: {}", printable(problem))),
         };
-        self.interceptor.exchange(request, requester, live).await
+        let request = request.map_err(io::Error::other)?;
+        self.interceptor
+            .exchange(request, requester, |_| live)
+            .await
+    }
+
+    pub fn is_replaying(&self) -> bool {
+        self.flags.mode == Mode::Replay
     }
 
     async fn policy(&self, egress: Egress) -> Result<Policy> {
@@ -316,7 +334,7 @@ mod tests {
         };
         let network = Network::new(config).unwrap();
         let allowed = network
-            .resolve_for_build("Host.sandlot.internal", 8000)
+            .resolve_for_build("Host.sandlot.internal", 8000, false)
             .await;
         assert_eq!(allowed.unwrap(), ["127.0.0.1:8000".parse().unwrap()]);
         for (host, reason) in [
@@ -325,7 +343,7 @@ mod tests {
             ("a.invalid", "--offline"),
         ] {
             let message = network
-                .resolve_for_build(host, 8000)
+                .resolve_for_build(host, 8000, false)
                 .await
                 .unwrap_err()
                 .to_string();

@@ -1,6 +1,7 @@
 //! What all handling of requests and responses shares.
 
 use std::io;
+use std::time::Duration;
 
 use bytes::Bytes;
 use http::header::{CONNECTION, CONTENT_LENGTH, CONTENT_TYPE, TRANSFER_ENCODING, UPGRADE};
@@ -10,6 +11,9 @@ use http_body_util::{BodyExt, Full};
 use hyper::body::Incoming;
 
 pub type Body = UnsyncBoxBody<Bytes, io::Error>;
+
+/// hyper discards what it has not sent yet when a body fails, so a failure waits for that.
+pub(super) const BEFORE_CUT: Duration = Duration::from_millis(100);
 
 pub(super) fn boxed(body: Incoming) -> Body {
     body.map_err(io::Error::other).boxed_unsync()

@@ -35,6 +35,8 @@ pub(crate) use secrets::ContainerSecrets;
 pub(crate) use session::Session;
 use upstream::Upstream;
 
+const MAX_REPORT_LENGTH: usize = 1000;
+
 /// What to do with a folder of exchanges.
 #[derive(Clone, Debug)]
 pub enum Recording {
@@ -62,6 +64,12 @@ pub(crate) struct Requester {
     pub secrets: Arc<Secrets>,
     /// Told what could not be recorded or replayed.
     pub report: Arc<dyn Fn(&str) + Send + Sync>,
+}
+
+/// A report quotes what a container or a recording chose, and ends up on a terminal.
+pub(crate) fn printable(text: &str) -> String {
+    let visible = text.chars().filter(|it| !it.is_control());
+    visible.take(MAX_REPORT_LENGTH).collect()
 }
 
 /// One for the daemon.

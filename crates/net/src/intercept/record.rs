@@ -17,7 +17,7 @@ use tokio::sync::{mpsc, oneshot};
 use tokio::time::{sleep, timeout};
 
 use super::Requester;
-use super::message::{Body, empty_reply, plain_url};
+use super::message::{BEFORE_CUT, Body, empty_reply, plain_url};
 use crate::error::unblock;
 
 /// So much of a body is gathered for each write.
@@ -132,6 +132,7 @@ impl Draft {
                 None => break false,
                 Some(Err(cause)) => {
                     end.push(Err(cause));
+                    sleep(BEFORE_CUT).await;
                     break true;
                 }
                 Some(Ok(frame)) => {

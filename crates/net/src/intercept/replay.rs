@@ -3,7 +3,6 @@
 use std::io;
 use std::ops::Range;
 use std::sync::Arc;
-use std::time::Duration;
 
 use bytes::Bytes;
 use futures::stream::{self, Stream, StreamExt};
@@ -15,13 +14,11 @@ use hyper::ext::ReasonPhrase;
 use sandlot_recording::{BodyReader, Replay, selection};
 
 use super::Requester;
-use super::message::{Body, empty_reply, own_reply, plain_url, remove_hop_headers};
+use super::message::{BEFORE_CUT, Body, empty_reply, own_reply, plain_url, remove_hop_headers};
 use crate::error::unblock;
 
 /// No common client tries a request again after this status, or takes it to mean "does not exist".
 const MISS: StatusCode = StatusCode::FAILED_DEPENDENCY;
-/// An error discards what is not sent yet, so the end of a cut body waits for that.
-const BEFORE_CUT: Duration = Duration::from_millis(100);
 
 pub(super) async fn answer(
     replay: &Arc<Replay>,

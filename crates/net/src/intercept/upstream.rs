@@ -16,7 +16,7 @@ use tokio::net::TcpStream;
 use tokio_rustls::TlsConnector;
 
 use super::message::{Body, boxed, remove_hop_headers};
-use crate::stream::BoxStream;
+use crate::stream::{BoxStream, allow_unannounced_end};
 
 pub(super) struct Upstream {
     address: SocketAddrV4,
@@ -144,7 +144,10 @@ async fn http1_sender(stream: BoxStream) -> io::Result<http1::SendRequest<Body>>
 
 fn write_as_http1(request: &mut Request<Body>, dialect: Dialect) {
     let (uri, headers) = (request.uri().clone(), request.headers_mut());
-    if let Some(Ok(host)) = uri.authority().map(|it| it.as_str().try_into()) {
+    let host_and_port = uri
+        .authority()
+        .and_then(|it| it.as_str().rsplit('@').next());
+    if let Some(Ok(host)) = host_and_port.map(TryInto::try_into) {
         headers.entry(HOST).or_insert(host);
     }
     // HTTP/2 may split the one header that HTTP/1 allows.
@@ -182,7 +185,7 @@ async fn start_tls(
     let connector = TlsConnector::from(Arc::new(config));
     let stream = connector.connect(name.clone(), stream).await?;
     let is_http2 = stream.get_ref().1.alpn_protocol() == Some(b"h2");
-    Ok((Box::new(stream), is_http2))
+    Ok((allow_unannounced_end(stream), is_http2))
 }
 
 async fn open_tunnel(stream: BoxStream, to: &Uri, headers: &HeaderMap) -> io::Result<BoxStream> {

@@ -14,13 +14,10 @@ use tokio_util::sync::CancellationToken;
 use crate::attempts::{Attempts, NOT_RECORDED};
 use crate::host::Host;
 use crate::inbound::{HostListeners, socket_inside};
-use crate::intercept::{ContainerSecrets, Interceptor};
+use crate::intercept::{ContainerSecrets, Interceptor, printable};
 use crate::policy::{Lookup, Mode, Policy, Rule, TLS_PORT, Verdict};
 use crate::relay::Pipes;
 use crate::{Bridge, ConnectionFaults};
-
-/// Of a reported problem, which quotes what a container or a recording chose.
-const MAX_REPORT_LENGTH: usize = 1000;
 
 pub(crate) struct Proxy {
     /// Each policy has a channel of its own, which tells its connections that it was replaced and
@@ -74,14 +71,10 @@ impl Proxy {
 
     /// Puts on record what went wrong with an intercepted connection, and warns of it once.
     pub fn report(&self, host: &str, port: u16, problem: &str) {
-        let plain = |text: &str| -> String {
-            let visible = text.chars().filter(|it| !it.is_control());
-            visible.take(MAX_REPORT_LENGTH).collect()
-        };
         let mode = self.policy().flags.mode;
         let prefix = if mode == Mode::Live { "" } else { NOT_RECORDED };
-        let rule = format!("{prefix}{}", plain(problem));
-        if (self.attempts.lock()).by_name(&plain(host), port, mode == Mode::Record, &rule) {
+        let rule = format!("{prefix}{}", printable(problem));
+        if (self.attempts.lock()).by_name(&printable(host), port, mode == Mode::Record, &rule) {
             tracing::warn!("{rule}");
         }
     }

@@ -12,6 +12,7 @@ from pathlib import Path
 import functions
 import images
 import network
+import runtimes
 import scale
 import speed
 import storage
@@ -26,6 +27,7 @@ ROWS: dict[str, Row] = {
     "cycles": speed.cycles,
     "run": speed.run_true,
     "stdout": speed.stdout,
+    "gvisor": runtimes.gvisor,
     "network": network.throughput,
     "replay": network.replay,
     "functions": functions.calls,

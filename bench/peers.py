@@ -1,4 +1,4 @@
-"""bubblewrap, crun and podman, each on the busybox root that sandlot gets."""
+"""bubblewrap, crun, podman and runsc, each on the busybox root that sandlot gets."""
 
 import json
 import os
@@ -8,6 +8,7 @@ from pathlib import Path
 
 from frame import milliseconds
 from support import BUSYBOX, busybox_tar, unique
+from support.environment import RUNSC
 
 TRUE = "/bin/true"
 SLEEP = ["/bin/sleep", "3600"]
@@ -76,6 +77,32 @@ class Peers:
         finish(start([*self._crun, "run", "--detach", "--bundle", self._bundle(SLEEP), name]))
         finish(start([*self._crun, "exec", name, TRUE]))
         finish(start([*self._crun, "delete", "--force", name]))
+
+    def runsc_run(self) -> list[str]:
+        return [*self._runsc(), "run", "--bundle", self._runsc_bundle([TRUE]), unique()]
+
+    def runsc_exec(self) -> list[str]:
+        runsc, name = self._runsc(), unique()
+        quietly(*runsc, "run", "--detach", "--bundle", self._runsc_bundle(SLEEP), name)
+        self._cleanup.callback(quietly, *runsc, "delete", "--force", name)
+        return [*runsc, "exec", name, TRUE]
+
+    def _runsc(self) -> list[str]:
+        """With the flags that sandlot gives it."""
+        flags = ["--ignore-cgroups", "--overlay2=none", "--network=host"]
+        return [str(RUNSC), f"--root={self._folder / 'runsc'}", *flags]
+
+    def _runsc_bundle(self, command: list[str]) -> str:
+        bundle = self._folder / f"runsc-{Path(command[0]).name}"
+        bundle.mkdir(exist_ok=True)
+        spec = {
+            "ociVersion": "1.0.2",
+            "root": {"path": str(self.root)},
+            "process": {"args": command, "cwd": "/", "user": {"uid": 0, "gid": 0}},
+            "linux": {"namespaces": [{"type": kind} for kind in ("pid", "mount", "ipc", "uts")]},
+        }
+        (bundle / "config.json").write_text(json.dumps(spec))
+        return str(bundle)
 
     def podman_run(self) -> list[str]:
         return [*self._podman_start(), TRUE]

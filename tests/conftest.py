@@ -9,7 +9,7 @@ from contextlib import ExitStack
 
 import pytest
 
-from support import BUILD_DIR, Daemon, Host, Identity, available_identities
+from support import BUILD_DIR, Daemon, Host, Identity, available_identities, gvisor
 from support.daemon import lent
 from support.functions import running
 from support.markers import applies
@@ -18,6 +18,12 @@ from support.markers import applies
 def pytest_collection_modifyitems(config, items):
     config.hook.pytest_deselected(items=[item for item in items if not applies(item)])
     items[:] = filter(applies, items)
+    if config.option.gvisor:
+        gvisor.mark_exceptions(items)
+
+
+def pytest_configure(config):
+    Host.always_gvisor = config.option.gvisor
 
 
 # The identity modes in which a test has passed.
@@ -40,6 +46,7 @@ def pytest_runtest_logreport(report):
 def pytest_addoption(parser):
     help = "fail unless tests passed in each identity mode"
     parser.addoption("--every-identity", action="store_true", help=help)
+    parser.addoption("--gvisor", action="store_true", help="run every sandbox under gVisor")
 
 
 def pytest_sessionfinish(session):

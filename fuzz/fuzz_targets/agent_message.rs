@@ -3,6 +3,7 @@
 #![no_main]
 
 use sandlot_agent::channel::decode;
+use sandlot_agent::gvisor::Notice;
 use sandlot_agent::protocol::{Exited, Progress, Request};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -19,5 +20,6 @@ fn check<T: Serialize + DeserializeOwned>(packet: &[u8]) {
 libfuzzer_sys::fuzz_target!(|packet: &[u8]| {
     check::<Progress>(packet);
     check::<Exited>(packet);
+    check::<Notice>(packet);
     check::<Request>(packet);
 });

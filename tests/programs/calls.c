@@ -5,6 +5,7 @@
 #include <linux/filter.h>
 #include <linux/seccomp.h>
 #include <netinet/in.h>
+#include <sched.h>
 #include <signal.h>
 #include <stddef.h>
 #include <stdio.h>
@@ -94,5 +95,10 @@ int main(int count, char **words) {
         struct sockaddr_in address = {.sin_family = AF_INET, .sin_port = htons(atoi(words[2]))};
         return report(bind(socket(AF_INET, SOCK_STREAM, 0), (void *)&address, sizeof address));
     }
+    /* Asks for the version of Landlock, as a program that confines itself does first. */
+    if (!strcmp(verb, "landlock"))
+        return report(syscall(SYS_landlock_create_ruleset, NULL, 0, 1));
+    if (!strcmp(verb, "in_cgroup_namespace"))
+        return report(unshare(CLONE_NEWCGROUP) ?: execvp(words[2], words + 2));
     return 2;
 }

@@ -115,7 +115,26 @@ def start(host):
 @pytest.mark.slow
 @pytest.mark.timeout(300 + 60 * KILLS)
 def test_a_killed_daemon_leaves_nothing_behind_and_loses_nothing(new_host, identity):
-    host, moments = new_host(identity), random.Random(f"{SEED} {identity}")
+    kill_again_and_again(new_host(identity), ACTIVITIES, KILLS)
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(300 + 60 * KILLS)
+@pytest.mark.parametrize("runtime", ["gvisor", "nested"])
+def test_the_same_holds_on_the_other_runtimes(new_host, runtime):
+    with_range = [mode for mode in available_identities() if mode != Identity.SINGLE]
+    # A user's daemon has the harder time with the cgroups that a nested container leaves.
+    host = new_host(with_range[-1] if runtime == "nested" else None)
+    if runtime == "gvisor":
+        host.use_gvisor()
+    else:
+        host.env["SANDLOT_ALLOW_NESTING"] = "1"
+    activities = ["nest"] if runtime == "nested" else ["create", "exec", "snapshot", "commit"]
+    kill_again_and_again(host, activities, max(2, KILLS // 4))
+
+
+def kill_again_and_again(host, activities: list[str], kills: int) -> None:
+    moments = random.Random(f"{SEED} {host.identity}")
     bystander, bystander_id = start(host)
     neighbour = bystander.create(memory=(64, 128), timeout=86400)
     sh(neighbour, "echo mine > /kept")
@@ -124,7 +143,7 @@ def test_a_killed_daemon_leaves_nothing_behind_and_loses_nothing(new_host, ident
 
     lasting = []
     daemon, daemon_id = start(host)
-    for activity in itertools.islice(itertools.cycle(ACTIVITIES), KILLS):
+    for activity in itertools.islice(itertools.cycle(activities), kills):
         rounds = moments.uniform(0, WINDOW_ROUNDS)
         print(f"killing {daemon_id} after {rounds:.2f} rounds of {activity}")
         facts = [fact for fact in crash(daemon, activity, rounds) if fact["kind"] != "build"]

@@ -29,6 +29,20 @@ def create(name):
     acknowledged("secret", name=name)
 
 
+def nest(name):
+    options = {"memory": (64, 128), "experimental_options": {"vm_runtime": True}}
+    sandbox = modal.Sandbox.create(*LINGER, app=app, image=image, **options)
+    acknowledged("sandbox", id=sandbox.object_id)
+    like_docker = f"""
+        echo {name} > /made; seq 100000 > /filler; cp /made /var/lib/docker
+        mount -t tmpfs t /root; ip link add own type bridge
+        cd /sys/fs/cgroup; cd memory; mkdir -p own/inner; echo $$ > own/inner/cgroup.procs
+        sh -c 'sleep 600; :' {word} >/dev/null 2>&1 &
+    """
+    sandbox.exec("sh", "-c", like_docker).wait()
+    acknowledged("image", id=sandbox.snapshot_filesystem().object_id, text=name)
+
+
 def execute(name):
     resident.exec(*LINGER)
     assert resident.exec("echo", name).stdout.read() == f"{name}\n"
@@ -79,7 +93,7 @@ def enqueue(name):
 
 
 work = {each.__name__: each for each in (create, build, snapshot, commit, publish, deploy, enqueue)}
-work["exec"] = execute
+work |= {"exec": execute, "nest": nest}
 resident = modal.Sandbox.create(*LINGER, app=app, image=image)
 # A first round outside the window, so that every crash has acknowledged work to lose.
 began = time.monotonic()

@@ -9,6 +9,7 @@ REPO = Path(__file__).resolve().parents[2]
 # The tests' interpreter lives in BUILD_DIR/venv.
 BUILD_DIR = Path(os.environ.get("SANDLOT_BUILD_DIR") or Path(sys.prefix).parent).resolve()
 BINARY = Path(os.environ.get("SANDLOT_BIN") or REPO / "target/debug/sandlot").resolve()
+RUNSC = BUILD_DIR / "runsc/runsc"
 
 # Bound and never listening: a port that is ours, and that refuses every connection.
 _dead_end = socket.socket()

@@ -55,6 +55,7 @@ class Machine:
     emulator: str
     emulator_options: str
     kernel_options: str
+    memory_mib: int = MEMORY_MIB
 
 
 X86_64 = Machine(
@@ -112,7 +113,7 @@ class Guest:
         libraries = [root / folder / "x86_64-linux-gnu" for folder in ("lib", "usr/lib")]
         shell, monitor = self._shell[1].fileno(), self._monitor[1].fileno()
         options = f"""
-            -nodefaults -display none -no-reboot -accel tcg -smp 1 -m {MEMORY_MIB}
+            -nodefaults -display none -no-reboot -accel tcg -smp 1 -m {machine.memory_mib}
             {machine.emulator_options}
             -L {root}/usr/share/qemu -L {root}/usr/share/seabios -kernel {image}/vmlinuz
             -serial file:{self._folder}/console

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from support.busybox import BUSYBOX, busybox_tar
 from support.daemon import Daemon, unique
-from support.environment import BINARY, base_env
+from support.environment import BINARY, RUNSC, base_env
 from support.identity import BorrowedAccount, Identity, own_identity
 from support.processes import Result, run
 from support.warm import warm_python
@@ -24,6 +24,9 @@ class Host:
     `folder` is for the test's files. Unlike pytest's tmp_path, every identity can use it.
     `wrap` goes before each sandlot command, while still privileged: `nsenter …`, for example.
     """
+
+    # Set by `pytest --gvisor`.
+    always_gvisor = False
 
     def __init__(
         self,
@@ -52,6 +55,8 @@ class Host:
                 # The checkout may lie in a folder that only root can enter.
                 binary = _link_or_copy(BINARY, self.folder / "sandlot")
                 self._launcher = [*wrap, *account.prefix, str(binary)]
+            if self.always_gvisor:
+                self.use_gvisor()
             self.env |= env or {}
             if busybox:
                 self.cli("image", "import", BUSYBOX, self.write("busybox.tar", busybox_tar()))
@@ -62,6 +67,15 @@ class Host:
 
     def __exit__(self, *_) -> None:
         self._cleanup.close()
+
+    def use_gvisor(self) -> "Host":
+        """Have its daemons run sandboxes under gVisor."""
+        assert RUNSC.exists(), f"{RUNSC} is missing: run `scripts/setup runtimes`"
+        runsc = self.folder / "runsc"
+        if not runsc.exists():
+            _link_or_copy(RUNSC, runsc)
+        self.env |= {"SANDLOT_RUNTIME": "gvisor", "SANDLOT_RUNSC": str(runsc)}
+        return self
 
     def write(self, name: str, contents: str | bytes) -> Path:
         """Put a file in `folder`. Text is dedented."""

@@ -35,7 +35,7 @@ pub fn run(process: &ProcessSpec, streams: Vec<OwnedFd>, progress: &OwnedFd) -> 
     }
 }
 
-fn prepare(process: &ProcessSpec, streams: Vec<OwnedFd>, progress: &OwnedFd) -> Result<()> {
+fn prepare(process: &ProcessSpec, mut streams: Vec<OwnedFd>, progress: &OwnedFd) -> Result<()> {
     setsid().step("starting a session")?;
     umask(nix::sys::stat::Mode::from_bits_truncate(0o022));
     SigSet::empty()
@@ -43,7 +43,13 @@ fn prepare(process: &ProcessSpec, streams: Vec<OwnedFd>, progress: &OwnedFd) -> 
         .step("unmasking signals")?;
     match process.terminal {
         Some(size) => {
-            let terminal = open_terminal(size, progress).step("opening a terminal")?;
+            // Inside gVisor, init has opened it.
+            let terminal = streams
+                .pop()
+                .map_or_else(|| open_terminal(size, progress), Ok);
+            let terminal = terminal
+                .and_then(take_terminal)
+                .step("opening a terminal")?;
             redirect([&terminal; 3])
         }
         None => redirect(
@@ -61,8 +67,24 @@ fn redirect([stdin, stdout, stderr]: [&OwnedFd; 3]) -> Result<()> {
         .step("taking the streams")
 }
 
-/// Makes a terminal the session's own, and sends its master to the daemon.
+/// Sends the master of a new terminal to the daemon.
 fn open_terminal(size: TerminalSize, progress: &OwnedFd) -> io::Result<OwnedFd> {
+    let master = open_master(size)?;
+    let flags = OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC;
+    let terminal = ioctl_tiocgptpeer(&master, flags)?;
+    channel::send(progress, &Progress::Terminal, &[master.as_fd()])?;
+    Ok(terminal)
+}
+
+/// Makes a terminal the session's own.
+fn take_terminal(terminal: OwnedFd) -> io::Result<OwnedFd> {
+    // So that /dev/stdout opens after a change of user.
+    fchmod(&terminal, Mode::from_raw_mode(0o666))?;
+    ioctl_tiocsctty(&terminal)?;
+    Ok(terminal)
+}
+
+pub fn open_master(size: TerminalSize) -> io::Result<OwnedFd> {
     // Not /dev/ptmx, which the workload can replace.
     let flags = OFlags::RDWR | OFlags::NOCTTY | OFlags::CLOEXEC;
     let master = open("/dev/pts/ptmx", flags, Mode::empty())?;
@@ -74,13 +96,7 @@ fn open_terminal(size: TerminalSize, progress: &OwnedFd) -> io::Result<OwnedFd> 
         ws_ypixel: 0,
     };
     tcsetwinsize(&master, size)?;
-    let flags = OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC;
-    let terminal = ioctl_tiocgptpeer(&master, flags)?;
-    // So that /dev/stdout opens after a change of user.
-    fchmod(&terminal, Mode::from_raw_mode(0o666))?;
-    ioctl_tiocsctty(&terminal)?;
-    channel::send(progress, &Progress::Terminal, &[master.as_fd()])?;
-    Ok(terminal)
+    Ok(master)
 }
 
 fn enter_workdir(process: &ProcessSpec) -> io::Result<()> {

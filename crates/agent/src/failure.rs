@@ -20,6 +20,8 @@ pub enum HostFeature {
     Overlay,
     /// A new procfs or sysfs, which the kernel refuses where parts of the host's are covered.
     SystemMounts,
+    /// A runsc that starts. The step tells how it did not, and `errno` means nothing.
+    Runsc,
 }
 
 impl Failure {

@@ -3,39 +3,31 @@
 //! It never waits for a child, which the workload could stop or its limits could throttle. As PID 1
 //! with no handlers, it cannot be signalled from inside.
 
-use std::collections::HashMap;
 use std::fs::{self, File};
 use std::os::fd::OwnedFd;
 use std::os::unix::fs::FileExt;
 
-use nix::sys::signal::{SigSet, Signal, killpg};
-use nix::sys::signalfd::{SfdFlags, SignalFd};
-use nix::unistd::Pid;
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::io::retry_on_intr;
 use rustix::net::{AddressFamily, SocketFlags, SocketType, netlink, socket_with};
-use rustix::process::{WaitOptions, wait};
 use sandlot_sys::{Notification, SeccompListener};
 
+use crate::children::Children;
 use crate::container::cgroup::{ForkResult, Placement};
 use crate::failure::{Result, Step, log};
 use crate::intercept::Interceptor;
-use crate::protocol::{
-    Exit, Exited, Namespace, ProcessSpec, Progress, Request, SocketKind, SpawnFailure,
-};
+use crate::protocol::{Namespace, ProcessSpec, Progress, Request, SocketKind, SpawnFailure};
 use crate::{channel, exec, intercept};
 
-const OOM_SCORE: &str = "/proc/self/oom_score_adj";
+pub const OOM_SCORE: &str = "/proc/self/oom_score_adj";
 /// When the host runs out of memory, the kernel picks a workload before anything else.
-const WORKLOAD_OOM_SCORE: &[u8] = b"1000";
+pub const WORKLOAD_OOM_SCORE: &[u8] = b"1000";
 
 pub struct Init {
     placement: Placement,
-    child_signals: SignalFd,
+    children: Children,
     oom_score: File,
     own_oom_score: Vec<u8>,
-    /// The daemon's id for each process that it asked for and that still runs.
-    running: HashMap<Pid, u64>,
     interceptor: Option<Interceptor>,
 }
 
@@ -56,18 +48,14 @@ enum Task {
 
 impl Init {
     pub fn new(placement: Placement) -> Result<Self> {
-        let mask = SigSet::from(Signal::SIGCHLD);
-        mask.thread_block().step("blocking SIGCHLD")?;
-        let flags = SfdFlags::SFD_CLOEXEC | SfdFlags::SFD_NONBLOCK;
         Ok(Self {
             placement,
-            child_signals: SignalFd::with_flags(&mask, flags).step("watching for SIGCHLD")?,
+            children: Children::watch()?,
             oom_score: File::options()
                 .write(true)
                 .open(OOM_SCORE)
                 .step(OOM_SCORE)?,
             own_oom_score: fs::read(OOM_SCORE).step(OOM_SCORE)?,
-            running: HashMap::new(),
             interceptor: None,
         })
     }
@@ -85,7 +73,7 @@ impl Init {
             _ => return,
         };
         // A path through /proc/self/fd must find nothing of init's, least of all a host's folder.
-        drop((daemon, self.child_signals, self.oom_score, self.interceptor));
+        drop((daemon, self.children, self.oom_score, self.interceptor));
         match (child.task, self.placement.enter(child.placed)) {
             (Task::Help(call), Ok(())) => intercept::help(&call),
             (Task::Help(_), Err(_)) => sandlot_sys::exit_now(0),
@@ -116,7 +104,6 @@ impl Init {
                 interceptor.receive();
             }
             if signalled {
-                self.child_signals.read_signal()?;
                 self.reap(daemon)?;
             }
             if requested {
@@ -142,7 +129,7 @@ impl Init {
         let mut watched = [
             calls,
             PollFd::new(daemon, PollFlags::IN),
-            PollFd::new(&self.child_signals, PollFlags::IN),
+            PollFd::new(&self.children, PollFlags::IN),
         ];
         retry_on_intr(|| poll(&mut watched, None))?;
         Ok(watched.map(|fd| !fd.revents().is_empty()))
@@ -174,20 +161,13 @@ impl Init {
     }
 
     fn reap(&mut self, daemon: &OwnedFd) -> std::io::Result<()> {
-        while let Ok(Some((pid, status))) = wait(WaitOptions::NOHANG) {
-            let signal = status.terminating_signal().map(Exit::Signal);
-            // A child that asked to be traced reports its stops here too.
-            let Some(exit) = status.exit_status().map(Exit::Code).or(signal) else {
-                continue;
-            };
-            let pid = Pid::from_raw(pid.as_raw_pid());
-            if let Some(id) = self.running.remove(&pid) {
-                channel::send(daemon, &Exited { id, exit }, &[])?;
-            } else if let Some(interceptor) = &mut self.interceptor {
+        let helper_ended = |pid, exit| {
+            if let Some(interceptor) = &mut self.interceptor {
                 interceptor.reaped(pid, exit);
             }
-        }
-        Ok(())
+        };
+        let ended = self.children.reap(helper_ended)?;
+        (ended.iter()).try_for_each(|exited| channel::send(daemon, exited, &[]))
     }
 
     fn handle(&mut self, request: Request, descriptors: Vec<OwnedFd>) -> Option<Child> {
@@ -196,9 +176,10 @@ impl Init {
             Request::Spawn { id, process } => {
                 return self.spawn(id, process, descriptors.next()?, descriptors.collect());
             }
-            Request::SignalGroup { id, pid, signal } => self.signal_group(id, pid, signal),
+            Request::SignalGroup { id, pid, signal } => self.children.signal_group(id, pid, signal),
             Request::OpenSocket(kind) => hand_over(descriptors.next()?, open_socket(kind)),
             Request::OpenNamespace(kind) => hand_over(descriptors.next()?, open_namespace(kind)),
+            Request::Guest(_) => {}
         }
         None
     }
@@ -220,7 +201,7 @@ impl Init {
                 return Some(Child { placed, task });
             }
             Ok(ForkResult::Parent(pid)) => {
-                self.running.insert(pid, id);
+                self.children.add(pid, id);
                 Progress::Forked { pid: pid.as_raw() }
             }
             Err(failure) => Progress::Failed(SpawnFailure::Other(failure)),
@@ -228,20 +209,10 @@ impl Init {
         let _ = channel::send(&progress, &report, &[]);
         None
     }
-
-    /// A group can outlive its leader, so this works after the exit too, unless the pid was reused.
-    fn signal_group(&self, id: u64, pid: i32, signal: i32) {
-        let pid = Pid::from_raw(pid);
-        if self.running.get(&pid).is_none_or(|&owner| owner == id)
-            && let Ok(signal) = Signal::try_from(signal)
-        {
-            let _ = killpg(pid, signal);
-        }
-    }
 }
 
 /// Whoever asked may have stopped waiting, which is no concern of init's.
-fn hand_over(asker: OwnedFd, opened: Result<OwnedFd>) {
+pub fn hand_over(asker: OwnedFd, opened: Result<OwnedFd>) {
     channel::reply_with(asker, opened.map(|descriptor| ((), vec![descriptor])));
 }
 

@@ -153,6 +153,7 @@ fn dispatch(socket: OwnedFd, job: Job, descriptors: Vec<OwnedFd>) {
             reply(&socket, outcome);
         }
         Job::Mount(job) => _ = reply(&socket, worker::mount(&job, descriptors)),
+        Job::MountForGuest(job) => _ = reply(&socket, worker::mount_for_guest(&job, descriptors)),
         Job::Unmount {
             mount,
             inner_guards,
@@ -161,6 +162,16 @@ fn dispatch(socket: OwnedFd, job: Job, descriptors: Vec<OwnedFd>) {
         Job::ListProcesses => _ = reply(&socket, worker::list_processes(&socket, descriptors)),
         Job::MountDisk { path, bytes } => {
             reply(&socket, worker::mount_disk(&path, bytes, descriptors));
+        }
+        Job::SaveDockerState { state, upper } => {
+            reply(
+                &socket,
+                worker::save_docker_state(&socket, state.as_deref(), &upper),
+            );
+        }
+        Job::RemoveSubgroups(groups) => {
+            let remove = |group: &std::path::PathBuf| container::cgroup::remove_subgroups(group);
+            reply(&socket, groups.iter().try_for_each(remove));
         }
         Job::OpenRouteSocket => {
             let opened = worker::open_route_socket(descriptors);

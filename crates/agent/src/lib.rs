@@ -5,9 +5,11 @@
 //! Inside a container, the same file is the filesystem tool.
 
 pub mod channel;
+mod children;
 mod container;
 mod exec;
 mod failure;
+pub mod gvisor;
 mod init;
 mod intercept;
 pub mod launcher;
@@ -26,6 +28,8 @@ pub const TOOL_DIRECTORY: &str = "__modal/.bin";
 pub const TOOL_NAME: &str = "modal-sandbox-fs-tools";
 /// With this argument the tool forks once, and fails if it cannot. That tries a process limit.
 pub const TRY_FORK: &str = "--try-fork";
+/// With this argument the tool is the PID 1 inside gVisor.
+pub const GUEST_INIT: &str = "--guest-init";
 /// Where programs are looked for if neither the image nor the user sets `PATH`.
 pub const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 /// How many user and group ids a container has, unless it has just one.

@@ -23,6 +23,8 @@ pub enum Job {
     },
     /// Carries the container's mount namespace. Answers [`Attached`], and the inner guards' ids.
     Mount(Box<MountJob>),
+    /// Carries the mount namespace of a gVisor container's agent. Readies a [`GuestJob::Bind`].
+    MountForGuest(Box<MountJob>),
     /// Carries the container's mount namespace. The guards inside the mount go with it.
     Unmount {
         mount: MountId,
@@ -36,19 +38,33 @@ pub enum Job {
     MountDisk { path: PathBuf, bytes: u64 },
     /// Opens one that may change the network namespace which the job carries, or else a new one.
     OpenRouteSocket,
+    /// Packs a nested container's Docker folder into [`DOCKER_ARCHIVE`] in its upper directory.
+    /// Without the folder, it removes that archive.
+    SaveDockerState {
+        state: Option<PathBuf>,
+        upper: PathBuf,
+    },
+    /// Removes the groups beneath these, which may belong to a container's users.
+    RemoveSubgroups(Vec<PathBuf>),
 }
+
+/// Where a snapshot holds what was in /var/lib/docker. As plain files, the deletions that Docker's
+/// layers record would be taken for ours.
+pub const DOCKER_ARCHIVE: &str = "__modal/docker.tar";
 
 impl Job {
     pub fn name(&self) -> &'static str {
         match self {
             Self::Container(_) => "container",
             Self::Tree { .. } => "tree",
-            Self::Mount(_) => "mount",
+            Self::Mount(_) | Self::MountForGuest(_) => "mount",
             Self::Unmount { .. } => "unmount",
             Self::Export { .. } => "export",
             Self::ListProcesses => "list processes",
             Self::MountDisk { .. } => "mount disk",
             Self::OpenRouteSocket => "open route socket",
+            Self::SaveDockerState { .. } => "save Docker state",
+            Self::RemoveSubgroups(_) => "remove subgroups",
         }
     }
 }
@@ -67,6 +83,7 @@ pub struct Setup {
     pub mounts: Vec<Mount>,
     pub files: Vec<(String, Vec<u8>)>,
     pub links: Vec<(String, String)>,
+    pub devices: Vec<LentPath>,
     pub cgroup: Cgroup,
     pub memory_limit: Option<u64>,
 }
@@ -76,12 +93,36 @@ pub struct Setup {
 pub enum Isolation {
     /// Namespaces of the host's kernel.
     Namespaces,
+    /// The same, with the rights that Docker needs. Its files go to this new folder.
+    Nested {
+        docker_state: PathBuf,
+    },
+    Gvisor(Gvisor),
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Gvisor {
+    pub runsc: PathBuf,
+    /// The most processes and threads that each user may have.
+    pub processes: Option<u64>,
+}
+
+/// A device node, file or folder of the host that a container sees.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct LentPath {
+    pub source: PathBuf,
+    pub target: PathBuf,
+    pub read_only: bool,
 }
 
 /// What a container's processes may do.
 #[derive(Debug, Clone, Copy, Serialize, Deserialize)]
 pub struct Confinement {
     pub owners: Owners,
+    /// Whether they may make user namespaces, and mount inside those.
+    pub may_nest: bool,
+    /// Whether they run in a child of the sandbox's cgroup, where its limits are out of reach.
+    pub in_subgroup: bool,
 }
 
 /// Whether users other than root exist in a container.
@@ -143,7 +184,7 @@ pub struct Attached {
 }
 
 /// The root folder of a mount.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct MountId {
     pub device: u64,
     pub inode: u64,
@@ -189,6 +230,45 @@ pub enum Request {
     },
     OpenSocket(SocketKind),
     OpenNamespace(Namespace),
+    /// Only for gVisor.
+    Guest(GuestJob),
+}
+
+/// What the [`Job`] of like name does for other containers. gVisor has its own mount table.
+#[derive(Debug, Serialize, Deserialize)]
+pub enum GuestJob {
+    Bind(Binding),
+    Unbind {
+        mount: MountId,
+        inner_guards: Vec<MountId>,
+    },
+    /// Also carries where the archive goes.
+    Export {
+        path: PathBuf,
+    },
+}
+
+/// The part of a [`MountJob`] that is done inside gVisor. It names no path of the host.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Binding {
+    pub source: String,
+    pub target: PathBuf,
+    pub guarded: bool,
+    pub guard: Option<MountId>,
+    pub inner_guards: Vec<PathBuf>,
+}
+
+impl Binding {
+    pub fn new(mount: &Mount) -> Self {
+        let source = mount.overlay.folder.file_name().unwrap_or_default();
+        Self {
+            source: source.to_string_lossy().into_owned(),
+            target: mount.target.clone(),
+            guarded: mount.guarded,
+            guard: None,
+            inner_guards: Vec::new(),
+        }
+    }
 }
 
 #[derive(Debug, Clone, Copy, Serialize, Deserialize)]

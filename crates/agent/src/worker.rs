@@ -8,6 +8,7 @@ use std::path::Path;
 use nix::mount::MsFlags;
 use nix::sched::{CloneFlags, setns, unshare};
 use nix::unistd::{dup2_stdin, dup2_stdout};
+use rustix::fs::{AtFlags, Mode, OFlags, ResolveFlags, openat2, unlinkat};
 use rustix::io::ioctl_fionbio;
 
 use crate::container::mount_table::MountTable;
@@ -16,8 +17,8 @@ use crate::container::top_layer::TopLayer;
 use crate::container::{attach, confine, mounts};
 use crate::failure::{Result, Step};
 use crate::process_list::{self, ListedProcess};
-use crate::protocol::{Attached, MountId, MountJob, SocketKind};
-use crate::{channel, init};
+use crate::protocol::{Attached, Binding, DOCKER_ARCHIVE, MountId, MountJob, SocketKind};
+use crate::{channel, gvisor, init};
 
 type TreeResult<T> = std::result::Result<T, sandlot_tree::Failure>;
 
@@ -48,13 +49,24 @@ pub fn tree(
 /// here and carried in.
 pub fn mount(job: &MountJob, descriptors: Vec<OwnedFd>) -> Result<(Attached, Vec<MountId>)> {
     let [namespace] = channel::exactly(descriptors).step("reading the job")?;
+    let detached = detached_overlay(job)?;
+    attach::attach_again(&MountTable::join(namespace)?, &detached, job)
+}
+
+pub fn mount_for_guest(job: &MountJob, descriptors: Vec<OwnedFd>) -> Result<()> {
+    let [namespace] = channel::exactly(descriptors).step("reading the job")?;
+    let detached = detached_overlay(job)?;
+    mounts::join(namespace)?;
+    gvisor::add_to_hub(&detached, &Binding::new(&job.mount))
+}
+
+fn detached_overlay(job: &MountJob) -> Result<OwnedFd> {
     let mut stage = Stage::enter(&job.stage)?;
     let top = TopLayer::create(&job.mount.overlay)?;
     for target in &job.inner_guards {
         top.add_directory(target.strip_prefix(&job.mount.target).unwrap_or(target))?;
     }
-    let detached = stage.detached_overlay(&job.mount, top.path())?;
-    attach::attach_again(&MountTable::join(namespace)?, &detached, job)
+    stage.detached_overlay(&job.mount, top.path())
 }
 
 pub fn unmount(mount: MountId, inner_guards: &[MountId], descriptors: Vec<OwnedFd>) -> Result<()> {
@@ -90,6 +102,38 @@ pub fn list_processes(daemon: &OwnedFd, descriptors: Vec<OwnedFd>) -> Result<Vec
     let [init] = channel::exactly(descriptors).step("reading the job")?;
     exit_when_abandoned(daemon)?;
     Ok(process_list::list(init.as_fd()))
+}
+
+/// Without the `state`, it only removes the archive again.
+pub fn save_docker_state(
+    daemon: &OwnedFd,
+    state: Option<&Path>,
+    upper: &Path,
+) -> Result<TreeResult<()>> {
+    // The workload can put anything in the upper directory, so no link there is followed.
+    let open = |folder: &OwnedFd, path: &Path, flags| {
+        let (mode, resolve) = (Mode::RUSR | Mode::WUSR, ResolveFlags::NO_SYMLINKS);
+        let mode = if flags == OFlags::DIRECTORY {
+            Mode::empty()
+        } else {
+            mode
+        };
+        openat2(folder, path, flags | OFlags::CLOEXEC, mode, resolve).step(DOCKER_ARCHIVE)
+    };
+    let upper = OwnedFd::from(File::open(upper).step("opening the upper directory")?);
+    let (folder, name) = DOCKER_ARCHIVE.split_once('/').unwrap_or_default();
+    let folder = open(&upper, folder.as_ref(), OFlags::DIRECTORY)?;
+    let _ = unlinkat(&folder, name, AtFlags::empty());
+    let Some(state) = state else {
+        return Ok(Ok(()));
+    };
+    let archive = open(
+        &folder,
+        name.as_ref(),
+        OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL,
+    )?;
+    exit_when_abandoned(daemon)?;
+    Ok(sandlot_tree::pack(state, File::from(archive)))
 }
 
 pub fn mount_disk(path: &Path, bytes: u64, mut descriptors: Vec<OwnedFd>) -> Result<()> {

@@ -7,13 +7,14 @@ use regex::{Regex, RegexBuilder};
 use sandlot_image::{Ref, RefKind, Reference, key_of};
 use serde::{Deserialize, Serialize};
 
-const FILES: [&str; 6] = [
+const FILES: [&str; 7] = [
     include_str!("../../../images/python.toml"),
     include_str!("../../../images/debian.toml"),
     include_str!("../../../images/busybox.toml"),
     include_str!("../../../images/uv.toml"),
     include_str!("../../../images/micromamba.toml"),
     include_str!("../../../images/standalone-python.toml"),
+    include_str!("../../../images/docker.toml"),
 ];
 
 static RECIPES: LazyLock<Vec<(Regex, Recipe)>> = LazyLock::new(|| {

@@ -11,7 +11,7 @@ use sandlot_runtime::{Error, Identity, Limit, Runtime, RuntimeConfig, RuntimeOpt
 use serde::Serialize;
 use serde_json::json;
 
-use crate::options::Home;
+use crate::options::{Home, RuntimeName};
 
 const LIMITS: [(&str, Limit, &str); 4] = [
     (
@@ -35,6 +35,18 @@ pub struct Args {
     /// A delegated cgroup to try the limits beneath
     #[arg(long, env = "SANDLOT_CGROUP_PARENT", value_name = "PATH")]
     cgroup_parent: Option<PathBuf>,
+    /// With gvisor, a missing runsc is a failure
+    #[arg(
+        long,
+        env = "SANDLOT_RUNTIME",
+        value_enum,
+        ignore_case = true,
+        default_value = "container"
+    )]
+    runtime: RuntimeName,
+    /// gVisor's binary, if it is not on PATH
+    #[arg(long, env = "SANDLOT_RUNSC", value_name = "PATH")]
+    runsc: Option<PathBuf>,
     /// Print one JSON object
     #[arg(long)]
     json: bool,
@@ -82,15 +94,25 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
     sandlot_core::clear_dead_daemons(home).await;
     // In the home, because its filesystem is one of the things to try.
     let scratch = DaemonDir::create(home)?;
+    let wants_gvisor = args.runtime == RuntimeName::Gvisor || args.runsc.is_some();
+    let options = RuntimeOptions {
+        runsc: args.runsc,
+        ..RuntimeOptions::default()
+    };
+    // Only those who ask for gVisor need it.
+    let untried = options.find_runsc().err().filter(|_| !wants_gvisor);
     let config = RuntimeConfig {
         name: scratch.id.clone(),
         scratch: scratch.runtime_scratch(),
         cgroup_parent: args.cgroup_parent,
-        options: RuntimeOptions::default(),
+        options,
     };
     let (checks, cgroups) = match Runtime::start(config).await {
         Ok(runtime) => {
-            let checks = examine(&runtime, &scratch.path).await;
+            let mut checks = examine(&runtime, &scratch.path).await;
+            if untried.is_none() {
+                checks.push(try_gvisor(&runtime, wants_gvisor).await);
+            }
             runtime.shutdown().await;
             (checks, Some(runtime.describe_cgroups()))
         }
@@ -105,6 +127,9 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
         writeln!(out, "{report:#}")?;
     } else {
         print(&mut out, &checks, cgroups)?;
+        if let Some(why) = untried {
+            writeln!(out, "--runtime gvisor was not tried: {why}.")?;
+        }
     }
     Ok(ExitCode::from(u8::from(!ok)))
 }
@@ -138,6 +163,16 @@ async fn examine(runtime: &Runtime, scratch: &Path) -> Vec<Check> {
         checks.push(Check::new(name, outcome).limited_by(warning.flatten()));
     }
     checks
+}
+
+async fn try_gvisor(runtime: &Runtime, is_wanted: bool) -> Check {
+    let seen = |runsc: PathBuf| format!("a program ran under {}", runsc.display());
+    let mut check = Check::new("gvisor", trial::gvisor(runtime).await.map(seen));
+    if check.status == "failed" && !is_wanted {
+        check.status = "limited";
+        check.detail += ", so --runtime gvisor will not work";
+    }
+    check
 }
 
 /// The outer result is the sandbox's, and the inner its network's.

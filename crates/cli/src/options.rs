@@ -11,6 +11,7 @@ use ipnet::IpNet;
 use sandlot_builder::Pull;
 use sandlot_core::Config;
 use sandlot_net::{Mock, Recording};
+use sandlot_runtime::{Backend, RuntimeOptions};
 
 #[derive(clap::Args, Clone)]
 pub struct Home {
@@ -186,10 +187,59 @@ pub struct DaemonOptions {
         help_heading = "Limits"
     )]
     cgroup_parent: Option<PathBuf>,
+
+    /// What sandboxes and functions run on
+    #[arg(
+        long,
+        env = "SANDLOT_RUNTIME",
+        value_enum,
+        ignore_case = true,
+        default_value = "container"
+    )]
+    #[arg(help_heading = "Runtime")]
+    runtime: RuntimeName,
+    /// gVisor's binary, if it is not on PATH
+    #[arg(
+        long,
+        env = "SANDLOT_RUNSC",
+        value_name = "PATH",
+        help_heading = "Runtime"
+    )]
+    runsc: Option<PathBuf>,
+    /// Let sandboxes make user namespaces, and run Docker if they ask; this weakens their boundary
+    #[arg(long, env = "SANDLOT_ALLOW_NESTING", value_parser = BoolishValueParser::new())]
+    #[arg(help_heading = "Runtime")]
+    allow_nesting: bool,
+    /// Lend this CDI device, such as nvidia.com/gpu=0, to those who ask for a GPU (repeatable)
+    #[arg(
+        long,
+        env = "SANDLOT_GPU",
+        value_name = "DEVICE",
+        value_delimiter = ','
+    )]
+    #[arg(help_heading = "Runtime")]
+    gpu: Vec<String>,
+    /// Read CDI specs from here, in place of /etc/cdi and /var/run/cdi (repeatable)
+    #[arg(
+        long,
+        env = "SANDLOT_CDI_DIR",
+        value_name = "DIR",
+        value_delimiter = ','
+    )]
+    #[arg(help_heading = "Runtime")]
+    cdi_dir: Vec<PathBuf>,
     /// Run gpu= sandboxes without a GPU, with a warning, instead of refusing them
     #[arg(long, env = "SANDLOT_IGNORE_GPU", value_parser = BoolishValueParser::new())]
-    #[arg(help_heading = "Limits")]
+    #[arg(help_heading = "Runtime")]
     ignore_gpu: bool,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
+pub enum RuntimeName {
+    /// Namespaces of the host's kernel
+    Container,
+    /// gVisor's kernel, through runsc
+    Gvisor,
 }
 
 impl DaemonOptions {
@@ -225,7 +275,16 @@ impl DaemonOptions {
             max_sandboxes: self.max_sandboxes.map(NonZeroUsize::get),
             cgroup_parent: self.cgroup_parent.clone(),
             ignore_gpu: self.ignore_gpu,
-            runtime: sandlot_runtime::RuntimeOptions::default(),
+            runtime: RuntimeOptions {
+                backend: match self.runtime {
+                    RuntimeName::Container => Backend::Container,
+                    RuntimeName::Gvisor => Backend::Gvisor,
+                },
+                runsc: self.runsc.clone(),
+                allow_nesting: self.allow_nesting,
+                gpus: self.gpu.iter().map(|name| name.trim().to_owned()).collect(),
+                cdi_dirs: self.cdi_dir.clone(),
+            },
             ..store
         })
     }

@@ -8,7 +8,8 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 use sandlot_agent::protocol::{
-    self, Attached, Job, Namespace, Overlay, Request, Setup, SocketKind,
+    self, Attached, Binding, GuestJob, Isolation, Job, MountId, MountJob, Namespace, Overlay,
+    Request, Setup, SocketKind,
 };
 use sandlot_sys::{NetworkSockets, SocketSource};
 
@@ -18,7 +19,8 @@ use crate::init::Init;
 use crate::launcher::{Launcher, Worker};
 use crate::mounts::{Mounts, Pending};
 use crate::{
-    Backend, ContainerSpec, Mount, Process, ProcessSpec, Runtime, SpawnError, process, remedy,
+    Backend, ContainerSpec, Limits, Mount, Process, ProcessSpec, Runtime, SpawnError, backend,
+    docker, process, remedy,
 };
 
 /// The kernel stacks 500 layers, and the runtime adds two.
@@ -33,7 +35,7 @@ pub(crate) struct SandboxContext {
     /// Holds the changes to roots. With a disk limit, only agents see what is mounted there.
     pub disk: PathBuf,
     pub group: Arc<Group>,
-    pub memory_limit: Option<u64>,
+    pub limits: Limits,
 }
 
 impl SandboxContext {
@@ -63,9 +65,9 @@ impl SandboxContext {
         })
     }
 
-    fn setup(&self, spec: ContainerSpec) -> Result<Setup> {
+    fn setup(&self, spec: ContainerSpec, is_main: bool) -> Result<Setup> {
         let runtime = &self.runtime;
-        let (isolation, confinement) = runtime.options().setup(self.backend, runtime.identity());
+        let (isolation, confinement) = backend::setup(self, is_main)?;
         let mounts = spec.mounts.into_iter().map(|mount| self.mount(mount));
         Ok(Setup {
             isolation,
@@ -77,8 +79,9 @@ impl SandboxContext {
             mounts: mounts.collect::<Result<_>>()?,
             files: spec.files,
             links: spec.links,
+            devices: spec.devices,
             cgroup: self.group.for_agent(),
-            memory_limit: self.memory_limit,
+            memory_limit: self.limits.memory_bytes,
         })
     }
 }
@@ -90,6 +93,7 @@ struct ContainerState {
     sandbox: Arc<SandboxContext>,
     init: Arc<Init>,
     upper: PathBuf,
+    docker: Option<docker::State>,
     mounts: Mutex<Mounts>,
     /// Held from the plan of a mount or unmount until its outcome is noted.
     changing_mounts: tokio::sync::Mutex<()>,
@@ -103,8 +107,14 @@ impl Container {
         worker: Worker,
         spec: ContainerSpec,
         namespaces: &[OwnedFd],
+        is_main: bool,
     ) -> Result<Self> {
-        let setup = sandbox.setup(spec)?;
+        let setup = sandbox.setup(spec, is_main)?;
+        let mut docker = None;
+        if let Isolation::Nested { docker_state } = &setup.isolation {
+            docker =
+                Some(docker::State::restore(&sandbox.runtime, docker_state, &setup.root).await?);
+        }
         let upper = setup.root.upper();
         let pending: Vec<_> = setup.mounts.iter().map(Pending::new).collect();
         let namespaces: Vec<_> = namespaces.iter().map(OwnedFd::as_fd).collect();
@@ -124,6 +134,7 @@ impl Container {
             init: Init::watch(worker.0, pidfd, sandbox.group.clone())?,
             sandbox,
             upper,
+            docker,
             mounts: Mutex::new(mounts),
             changing_mounts: tokio::sync::Mutex::default(),
             sockets: Mutex::new(handles.collect()),
@@ -186,6 +197,18 @@ impl Container {
         self.0.upper.clone()
     }
 
+    /// Runs `take` on [`Self::changes`] while those also hold Docker's files, if it has any.
+    pub async fn snapshot<F: Future>(&self, take: impl FnOnce(PathBuf) -> F) -> Result<F::Output> {
+        match &self.0.docker {
+            Some(docker) => {
+                docker
+                    .while_saved(self.launcher(), take(self.changes()))
+                    .await
+            }
+            None => Ok(take(self.changes()).await),
+        }
+    }
+
     /// The same for the latest mount at `target`. It outlasts an unmount, until the next mount there.
     pub fn mount_changes(&self, target: &str) -> Option<PathBuf> {
         self.0.mounts.lock().upper(&Path::new("/").join(target))
@@ -195,9 +218,8 @@ impl Container {
     pub async fn mount(&self, mount: Mount) -> Result<()> {
         let (runtime, mount) = (&self.0.sandbox.runtime, self.0.sandbox.mount(mount)?);
         let _changing = self.0.changing_mounts.lock().await;
-        let namespace = self.0.init.namespace(Namespace::Mount).await?;
         let (job, pending) = self.0.mounts.lock().plan_mount(mount, runtime.stage());
-        let (outcome, unused) = match self.launcher().run(job, vec![namespace]).await {
+        let (outcome, unused) = match self.attach(job).await {
             Ok((attached, guards)) => {
                 let replaced = self.0.mounts.lock().mounted(pending, attached, guards);
                 (Ok(()), replaced)
@@ -215,10 +237,9 @@ impl Container {
     pub async fn unmount(&self, target: &str) -> Result<()> {
         let path = Path::new("/").join(target);
         let _changing = self.0.changing_mounts.lock().await;
-        let job = self.0.mounts.lock().plan_unmount(&path);
-        let job = job.ok_or_else(|| Error::NotMounted(target.to_owned()))?;
-        let namespace = self.0.init.namespace(Namespace::Mount).await?;
-        match self.launcher().run(job, vec![namespace]).await {
+        let planned = self.0.mounts.lock().plan_unmount(&path);
+        let (mount, inner_guards) = planned.ok_or_else(|| Error::NotMounted(target.to_owned()))?;
+        match self.detach(mount, inner_guards).await {
             Err(Error::Agent(failure)) if failure.cause().kind() == io::ErrorKind::ResourceBusy => {
                 Err(Error::Busy(target.to_owned()))
             }
@@ -226,13 +247,55 @@ impl Container {
         }
     }
 
+    async fn attach(&self, job: MountJob) -> Result<(Attached, Vec<MountId>)> {
+        let carried = vec![self.0.init.namespace(Namespace::Mount).await?];
+        if !self.is_gvisor() {
+            return self
+                .launcher()
+                .run(Job::Mount(Box::new(job)), carried)
+                .await;
+        }
+        let bind = GuestJob::Bind(Binding {
+            guard: job.guard,
+            inner_guards: job.inner_guards.clone(),
+            ..Binding::new(&job.mount)
+        });
+        let job = Job::MountForGuest(Box::new(job));
+        self.launcher().run::<()>(job, carried).await?;
+        self.0.init.run_in_guest(bind, None).await
+    }
+
+    async fn detach(&self, mount: MountId, inner_guards: Vec<MountId>) -> Result<()> {
+        if self.is_gvisor() {
+            let job = GuestJob::Unbind {
+                mount,
+                inner_guards,
+            };
+            return self.0.init.run_in_guest(job, None).await;
+        }
+        let namespace = self.0.init.namespace(Namespace::Mount).await?;
+        let job = Job::Unmount {
+            mount,
+            inner_guards,
+        };
+        self.launcher().run(job, vec![namespace]).await
+    }
+
+    fn is_gvisor(&self) -> bool {
+        self.0.sandbox.backend == Backend::Gvisor
+    }
+
     /// Writes the folder at `path`, as the container sees it, to `archive` as a tar.
     pub async fn export(&self, path: &str, archive: OwnedFd) -> Result<()> {
-        let mounts = self.0.init.namespace(Namespace::Mount).await?;
-        let user = self.0.init.namespace(Namespace::User).await?;
-        let job = Job::Export { path: path.into() };
-        let packed: Result<(), sandlot_tree::Failure> =
-            (self.launcher().run(job, vec![mounts, user, archive])).await?;
+        let (init, path) = (&self.0.init, path.into());
+        let packed: Result<(), sandlot_tree::Failure> = if self.is_gvisor() {
+            init.run_in_guest(GuestJob::Export { path }, Some(archive))
+                .await?
+        } else {
+            let mounts = init.namespace(Namespace::Mount).await?;
+            let carried = vec![mounts, init.namespace(Namespace::User).await?, archive];
+            self.launcher().run(Job::Export { path }, carried).await?
+        };
         Ok(packed?)
     }
 

@@ -8,7 +8,8 @@ use std::time::Duration;
 use parking_lot::Mutex;
 use rustix::process::{Signal, pidfd_send_signal};
 use sandlot_agent::channel::exactly;
-use sandlot_agent::protocol::{Exit, Exited, Namespace, Request};
+use sandlot_agent::protocol::{Exit, Exited, GuestJob, Namespace, Request};
+use serde::de::DeserializeOwned;
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 use tokio::sync::watch;
@@ -119,6 +120,19 @@ impl Init {
 
     pub async fn namespace(&self, kind: Namespace) -> Result<OwnedFd> {
         self.open(Request::OpenNamespace(kind)).await
+    }
+
+    /// Has the PID 1 inside gVisor do `job`.
+    pub async fn run_in_guest<T: DeserializeOwned>(
+        &self,
+        job: GuestJob,
+        carried: Option<OwnedFd>,
+    ) -> Result<T> {
+        let (answer, theirs) = Channel::pair()?;
+        let borrowed = Vec::from_iter([&theirs].into_iter().chain(&carried).map(OwnedFd::as_fd));
+        self.channel.send(&Request::Guest(job), &borrowed).await?;
+        drop((theirs, carried));
+        Ok(answer.reply().await?.0)
     }
 
     pub async fn open(&self, request: Request) -> Result<OwnedFd> {

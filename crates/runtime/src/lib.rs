@@ -4,11 +4,14 @@
 
 mod agent;
 mod backend;
+pub mod cdi;
 mod cgroup;
 mod channel;
 mod container;
 mod disk;
+mod docker;
 mod error;
+mod gpu;
 mod identity;
 mod init;
 mod launcher;
@@ -35,6 +38,7 @@ pub use cgroup::{MemoryKill, Usage};
 pub use channel::watch;
 pub use container::Container;
 pub use error::{Error, Result};
+pub use gpu::{GpuLease, GpuRequest, Gpus};
 pub use identity::Identity;
 pub use process::{Process, ProcessHandle, SpawnError};
 pub use sandbox::Sandbox;
@@ -62,6 +66,7 @@ pub struct Runtime(Arc<RuntimeState>);
 
 struct RuntimeState {
     options: RuntimeOptions,
+    gpus: Gpus,
     jobs: TreeJobs,
     cgroups: Hierarchy,
     scratch: PathBuf,
@@ -79,13 +84,20 @@ impl Runtime {
         let _ = setrlimit(Resource::Nofile, descriptors);
 
         let scratch = std::path::absolute(&config.scratch).step("finding the scratch folder")?;
-        let folder = scratch.clone();
+        let options = config.options.resolved()?;
+        let gpus = Gpus::lend(&options)?;
+        let (folder, for_docker) = (scratch.clone(), options.allow_nesting);
         // First, since it may move this process, and must not leave a child of ours behind.
         let cgroups = blocking(move || {
             let made = fs::create_dir_all(folder.join(STAGE))
                 .and_then(|()| agent::write_tool_layer(&folder.join(TOOL_LAYER)));
             made.step(format_args!("filling {}", folder.display()))?;
-            Hierarchy::claim(&config.name, config.cgroup_parent.as_deref(), &folder)
+            Hierarchy::claim(
+                &config.name,
+                config.cgroup_parent.as_deref(),
+                &folder,
+                for_docker,
+            )
         });
         let mut cgroups = cgroups.await?;
         let jobs = TreeJobs::start().await.inspect_err(|_| {
@@ -94,7 +106,8 @@ impl Runtime {
         })?;
         cgroups.admit_launcher(|group| jobs.0.move_to(group));
         Ok(Self(Arc::new(RuntimeState {
-            options: config.options,
+            options,
+            gpus,
             jobs,
             cgroups,
             scratch,
@@ -112,7 +125,11 @@ impl Runtime {
 
     /// The back end that serves `request`. The error says why none does.
     pub fn choose(&self, request: &RuntimeRequest) -> Result<Choice> {
-        self.0.options.choose(request)
+        backend::choose(self, request)
+    }
+
+    pub fn gpus(&self) -> &Gpus {
+        &self.0.gpus
     }
 
     /// Whether this host can enforce `limit`. The error names the fix.

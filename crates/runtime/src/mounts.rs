@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use sandlot_agent::protocol::{self, Attached, Job, MountId, MountJob};
+use sandlot_agent::protocol::{self, Attached, MountId, MountJob};
 
 #[derive(Default)]
 pub struct Mounts {
@@ -61,7 +61,7 @@ impl Mounts {
         Some(latest.upper.clone())
     }
 
-    pub fn plan_mount(&self, mount: protocol::Mount, stage: PathBuf) -> (Job, Pending) {
+    pub fn plan_mount(&self, mount: protocol::Mount, stage: PathBuf) -> (MountJob, Pending) {
         let mut pending = Pending::new(&mount);
         let waiting = || {
             let entries = self.entries.iter().filter(|_| mount.guarded);
@@ -80,7 +80,7 @@ impl Mounts {
             inner_guards: pending.inner_guards.clone(),
             mount,
         };
-        (Job::Mount(Box::new(job)), pending)
+        (job, pending)
     }
 
     /// Returns the folder of the unmounted mount that this one replaces.
@@ -106,14 +106,11 @@ impl Mounts {
         Some(self.entries.remove(replaced?).folder)
     }
 
-    /// `None` if nothing is mounted at `target`.
-    pub fn plan_unmount(&self, target: &Path) -> Option<Job> {
+    /// The mount at `target`, and the guards that go with it.
+    pub fn plan_unmount(&self, target: &Path) -> Option<(MountId, Vec<MountId>)> {
         let entry = &self.entries[self.latest_mounted(target)?];
         let inner = (self.entries.iter()).filter(|it| entry.guarded && it.waits_inside(target));
-        Some(Job::Unmount {
-            mount: entry.id?,
-            inner_guards: inner.filter_map(|inner| inner.guard).collect(),
-        })
+        Some((entry.id?, inner.filter_map(|inner| inner.guard).collect()))
     }
 
     pub fn unmounted(&mut self, target: &Path) {

@@ -84,6 +84,10 @@ pub fn set_up(error: Error) -> Error {
     let Error::Agent(failure) = &error else {
         return error;
     };
+    if failure.feature == Some(HostFeature::Runsc) {
+        let fix = "Give the sandbox at least 64 MiB, and try that runsc with `sandlot doctor`";
+        return Error::host(format!("gVisor did not start: {}", failure.step), fix);
+    }
     let fix = match (failure.feature, Errno::from_raw(failure.errno)) {
         (Some(HostFeature::Overlay), Errno::EINVAL | Errno::ENODEV | Errno::EPERM) => {
             "Use Linux 5.16 or later with the overlay module, and a --home on ext4, XFS, Btrfs or \

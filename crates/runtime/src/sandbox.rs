@@ -10,7 +10,8 @@ use tokio::sync::OnceCell;
 use crate::container::SandboxContext;
 use crate::error::{Error, Result, Step, blocking};
 use crate::{
-    Container, ContainerSpec, MemoryKill, Runtime, SandboxSpec, SidecarNetwork, Usage, disk,
+    Container, ContainerSpec, MemoryKill, Runtime, SandboxSpec, SidecarNetwork, Usage, backend,
+    disk,
 };
 
 /// Dropping it destroys it in the background.
@@ -40,8 +41,9 @@ impl Sandbox {
         let name: String = spec.name.chars().filter(plain).take(64).collect();
         let name = format!("{name}-{}", runtime.serial());
         let folder = runtime.0.scratch.join(&name);
-        let (owner, limits) = (runtime.clone(), spec.limits.clone());
-        let group = blocking(move || owner.0.cgroups.create(&name, &limits)).await?;
+        let (owner, limits) = (runtime.clone(), spec.backend.cgroup_limits(&spec.limits));
+        let shape = backend::cgroup_shape(&runtime, spec.backend);
+        let group = blocking(move || owner.0.cgroups.create(&name, &limits, shape)).await?;
         let context = Arc::new(SandboxContext {
             runtime,
             backend: spec.backend,
@@ -51,7 +53,7 @@ impl Sandbox {
             },
             folder,
             group: Arc::new(group),
-            memory_limit: spec.limits.memory_bytes,
+            limits: spec.limits.clone(),
         });
         let resources = Arc::new(Resources {
             context: context.clone(),
@@ -63,7 +65,7 @@ impl Sandbox {
             if let Some(bytes) = spec.limits.disk_bytes {
                 disk::mount(&context.runtime, &context.disk, bytes).await?;
             }
-            Container::start(context, worker, spec.container, &[]).await
+            Container::start(context, worker, spec.container, &[], true).await
         };
         match start.await {
             Ok(main) => {
@@ -96,7 +98,7 @@ impl Sandbox {
         };
         let context = self.resources.context.clone();
         let worker = context.runtime.launcher().fork().await?;
-        let container = Container::start(context, worker, spec, &namespaces).await?;
+        let container = Container::start(context, worker, spec, &namespaces, false).await?;
         let mut containers = self.resources.containers.lock();
         if containers.killed {
             container.init().start_kill();
@@ -169,7 +171,14 @@ impl Resources {
         let release = async || {
             self.kill().await;
             let (resources, context) = (self.clone(), &self.context);
-            let group = blocking(move || resources.context.group.remove());
+            let group = async {
+                let emptied = match context.group.delegated_folders() {
+                    Some(groups) => context.runtime.tree_jobs().remove_subgroups(groups).await,
+                    None => Ok(()),
+                };
+                let removed = blocking(move || resources.context.group.remove()).await;
+                removed.or_else(|error| emptied.and(Err(error)))
+            };
             let files = async {
                 if context.disk != context.folder {
                     // Removing a mount point unmounts it in every other mount namespace.

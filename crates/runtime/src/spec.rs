@@ -2,6 +2,8 @@
 
 use std::path::PathBuf;
 
+use sandlot_agent::protocol::LentPath;
+
 use crate::Backend;
 
 pub struct SandboxSpec {
@@ -46,6 +48,8 @@ pub struct ContainerSpec {
     /// Paths and targets of symbolic links, which lie with the `files`.
     pub links: Vec<(String, String)>,
     pub mounts: Vec<Mount>,
+    /// From [`crate::GpuLease::apply`].
+    pub devices: Vec<LentPath>,
 }
 
 /// An overlay with an upper directory of its own.

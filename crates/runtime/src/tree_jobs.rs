@@ -1,7 +1,7 @@
 //! Work on files that a container's users own, which a user's daemon cannot touch itself.
 
 use std::os::fd::OwnedFd;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use sandlot_agent::protocol::Job;
@@ -51,8 +51,18 @@ impl TreeJobs {
     /// Frees the cgroups and files of a runtime whose process has died. It needs no free disk space.
     pub async fn clear_dead(&self, name: &str, scratch: &Path) -> Result<()> {
         let (name, folder) = (name.to_owned(), scratch.to_owned());
-        blocking(move || cgroup::clear_recorded(&name, &folder)).await?;
+        let groups = blocking(move || cgroup::recorded(&name, &folder)).await?;
+        let remove = |groups: Vec<PathBuf>| blocking(move || cgroup::remove_all(&groups));
+        if remove(groups.clone()).await.is_err() {
+            self.remove_subgroups(groups.clone()).await?;
+            remove(groups).await?;
+        }
         self.remove(scratch).await
+    }
+
+    /// For those that a container has made, which a user's daemon cannot remove itself.
+    pub(crate) async fn remove_subgroups(&self, groups: Vec<PathBuf>) -> Result<()> {
+        self.0.run(Job::RemoveSubgroups(groups), Vec::new()).await
     }
 
     /// Waits a few seconds for running jobs. Later ones fail.

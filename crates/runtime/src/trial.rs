@@ -4,13 +4,16 @@
 
 use std::fs::File;
 use std::io::{self, Read};
+use std::path::PathBuf;
 use std::time::Duration;
 
 use sandlot_agent::{TOOL_DIRECTORY, TOOL_NAME, TRY_FORK};
 use serde_json::json;
 
 use crate::error::{Error, Result, blocking};
-use crate::{ContainerSpec, Exit, Limit, Limits, ProcessSpec, Runtime, Sandbox, SandboxSpec};
+use crate::{
+    Backend, ContainerSpec, Exit, Limit, Limits, ProcessSpec, Runtime, Sandbox, SandboxSpec,
+};
 
 const SIZE: u64 = 8 << 20;
 const CORES: f64 = 0.05;
@@ -18,7 +21,15 @@ const THROTTLE_ROUNDS: usize = 50;
 
 /// A sandbox with no image and no limits, in which a program has just run.
 pub async fn sandbox(runtime: &Runtime) -> Result<Sandbox> {
-    bare_sandbox(runtime, Limits::default()).await
+    bare_sandbox(runtime, Backend::Container, Limits::default()).await
+}
+
+/// Runs a program under gVisor, and returns where runsc is.
+pub async fn gvisor(runtime: &Runtime) -> Result<PathBuf> {
+    let runsc = runtime.options().find_runsc()?;
+    let sandbox = bare_sandbox(runtime, Backend::Gvisor, Limits::default()).await?;
+    sandbox.destroy().await;
+    Ok(runsc)
 }
 
 pub async fn limit(runtime: &Runtime, limit: Limit) -> Result<()> {
@@ -29,7 +40,7 @@ pub async fn limit(runtime: &Runtime, limit: Limit) -> Result<()> {
         Limit::Pids => limits.pids = Some(1),
         Limit::Disk => limits.disk_bytes = Some(SIZE),
     }
-    let sandbox = bare_sandbox(runtime, limits).await?;
+    let sandbox = bare_sandbox(runtime, Backend::Container, limits).await?;
     let held = run_into(limit, &sandbox).await;
     sandbox.destroy().await;
     held?.then_some(()).ok_or_else(|| {
@@ -40,12 +51,12 @@ pub async fn limit(runtime: &Runtime, limit: Limit) -> Result<()> {
     })
 }
 
-async fn bare_sandbox(runtime: &Runtime, limits: Limits) -> Result<Sandbox> {
+async fn bare_sandbox(runtime: &Runtime, backend: Backend, limits: Limits) -> Result<Sandbox> {
     let spec = SandboxSpec {
         name: "trial".to_owned(),
         limits,
         container: ContainerSpec::default(),
-        backend: runtime.options().backend,
+        backend,
     };
     let sandbox = runtime.create_sandbox(spec).await?;
     let failure = match write(&sandbox, "/file", 1).await {

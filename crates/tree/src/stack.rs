@@ -62,7 +62,23 @@ pub fn open_directory(parent: impl AsFd, path: impl AsRef<Path>) -> rustix::io::
         root if root.as_os_str().is_empty() => Path::new("."),
         path => path,
     };
-    fs::openat2(parent, path, DIRECTORY, Mode::empty(), resolve)
+    match fs::openat2(&parent, path, DIRECTORY, Mode::empty(), resolve) {
+        Err(Errno::NOSYS) => open_by_names(
+            parent.as_fd().try_clone_to_owned().or(Err(Errno::MFILE))?,
+            path,
+        ),
+        opened => opened,
+    }
+}
+
+/// For gVisor, which lacks `openat2`.
+fn open_by_names(start: OwnedFd, path: &Path) -> rustix::io::Result<OwnedFd> {
+    let device = fs::fstat(&start)?.st_dev;
+    path.iter().try_fold(start, |parent, name| {
+        let child = fs::openat(parent, name, DIRECTORY | OFlags::NOFOLLOW, Mode::empty())?;
+        let is_beneath = name != ".." && name != "/" && fs::fstat(&child)?.st_dev == device;
+        is_beneath.then_some(child).ok_or(Errno::XDEV)
+    })
 }
 
 pub fn names_in(directory: impl AsFd) -> io::Result<Vec<OsString>> {

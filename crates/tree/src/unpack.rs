@@ -24,6 +24,8 @@ pub enum Dialect {
     Oci,
     /// With 0:0 devices and a PAX record, so that every name means itself.
     Native,
+    /// The same, for a tree of other overlays' layers: a deletion is kept though it hides nothing.
+    Verbatim,
     /// Not at all, as in a tar that a Dockerfile adds.
     Plain,
 }
@@ -37,6 +39,12 @@ pub fn unpack(
 ) -> Result<Usage, Failure> {
     let under = path::clean(Path::new(under));
     let mut writer = LayerWriter::create(target)?;
+    writer.keeps_deletions = dialect == Dialect::Verbatim;
+    let dialect = if writer.keeps_deletions {
+        Dialect::Native
+    } else {
+        dialect
+    };
     writer.ensure_directory(&under)?;
     let meter = TarMeter::default();
     let mut archive = tar::Archive::new(meter.reader(BufReader::with_capacity(256 << 10, archive)));

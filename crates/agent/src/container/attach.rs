@@ -45,7 +45,7 @@ fn place(tree: &OwnedFd, target: &Path, guard: Option<MountId>) -> Result<Attach
     Ok(Attached { mount, guard })
 }
 
-fn guard(target: &Path) -> Result<MountId> {
+pub fn guard(target: &Path) -> Result<MountId> {
     mounts::make_directory(target)?;
     mounts::filesystem("tmpfs", target, MsFlags::MS_RDONLY, "mode=755")?;
     Ok(id_of(&stat(target).step("examining a mount")?))

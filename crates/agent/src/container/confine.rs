@@ -15,7 +15,7 @@ use rustix::thread::{
 use crate::failure::{Result, Step};
 
 /// Docker's default set. It holds only over the sandbox's own ids and network.
-const KEPT: CapabilitySet = CapabilitySet::AUDIT_WRITE
+pub const KEPT: CapabilitySet = CapabilitySet::AUDIT_WRITE
     .union(CapabilitySet::CHOWN)
     .union(CapabilitySet::DAC_OVERRIDE)
     .union(CapabilitySet::FOWNER)
@@ -77,7 +77,7 @@ pub fn drop_inits_capabilities() -> io::Result<()> {
     keep_only(KEPT)
 }
 
-fn keep_only(kept: CapabilitySet) -> io::Result<()> {
+pub fn keep_only(kept: CapabilitySet) -> io::Result<()> {
     let sets = CapabilitySets {
         effective: kept,
         permitted: kept,

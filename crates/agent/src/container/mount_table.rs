@@ -39,6 +39,13 @@ impl MountTable {
         Ok(Self { points })
     }
 
+    /// The table of this process's own mount namespace.
+    pub fn own() -> Result<Self> {
+        let table = std::fs::read("/proc/self/mountinfo").step("reading the mount table")?;
+        let points = mount_points(&table).collect();
+        Ok(Self { points })
+    }
+
     /// Enters the folder that holds `mount`, and returns its name there, which stays good because
     /// a mount point cannot be renamed. Gives `EBUSY` if it lies under another mount.
     pub fn enter_parent_of(&self, mount: MountId) -> Result<PathBuf> {

@@ -23,6 +23,17 @@ pub fn set_propagation(kind: MsFlags) -> Result<()> {
     mount(NONE, "/", NONE, kind | MsFlags::MS_REC, NONE).step("keeping mounts from the host")
 }
 
+/// Mounts made beneath `target` from now on show in each copy of it.
+pub fn share(target: &Path) -> Result<()> {
+    mount(NONE, target, NONE, MsFlags::MS_SHARED, NONE).step("sharing a mount")
+}
+
+/// Unlike the flag of a mount, that of its filesystem cannot be changed by a nested container.
+pub fn make_filesystem_read_only(target: &Path) -> Result<()> {
+    let flags = MsFlags::MS_REMOUNT | MsFlags::MS_RDONLY;
+    mount(NONE, target, NONE, flags, NONE).step("making a filesystem read-only")
+}
+
 pub fn filesystem(kind: &str, target: &Path, flags: MsFlags, options: &str) -> Result<()> {
     let feature = matches!(kind, "proc" | "sysfs").then_some(HostFeature::SystemMounts);
     mount(Some(kind), target, Some(kind), flags, Some(options))
@@ -70,6 +81,10 @@ pub fn make_directory(path: &Path) -> Result<()> {
 /// Attaches a detached mount at `target`, which is made if need be.
 pub fn place(detached: &OwnedFd, target: &Path) -> Result<()> {
     make_directory(target)?;
+    attach(detached, target)
+}
+
+pub fn attach(detached: &OwnedFd, target: &Path) -> Result<()> {
     let flags = MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH | MoveMountFlags::MOVE_MOUNT_T_SYMLINKS;
     move_mount(detached, "", CWD, target, flags).step(format_args!("mounting {}", target.display()))
 }

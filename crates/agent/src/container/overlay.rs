@@ -89,7 +89,7 @@ impl Stage {
             copy_owner_and_mode(layer, &path).step("setting a mount's owner and mode")?;
         }
         if mount.read_only {
-            mounts::make_read_only(&path)?;
+            mounts::make_filesystem_read_only(&path)?;
         }
         mounts::clone(&path)
     }

@@ -15,7 +15,7 @@ use seccompiler::{
 
 use crate::ID_COUNT;
 use crate::failure::{Result, Step};
-use crate::protocol::Owners;
+use crate::protocol::{Confinement, Owners};
 
 type Rules = BTreeMap<i64, Vec<SeccompRule>>;
 type Built<T> = std::result::Result<T, BackendError>;
@@ -74,6 +74,16 @@ const SET_UP: &[i64] = &[
     libc::SYS_umount2,
 ];
 
+/// Denied calls that runc and `mount` do without only if the kernel seems to lack them. Where
+/// nesting is allowed they give `ENOSYS`, since the error of the later filter wins.
+const HIDDEN: &[i64] = &[
+    libc::SYS_fsconfig,
+    libc::SYS_fsmount,
+    libc::SYS_fsopen,
+    libc::SYS_fspick,
+    libc::SYS_keyctl,
+];
+
 /// Each with the place of its user id among the arguments. The group id comes next.
 const CHOWNS: &[(i64, u32)] = &[
     #[cfg(target_arch = "x86_64")]
@@ -102,6 +112,7 @@ const CHANGES_OF_USER: &[i64] = &[
 const LAST_REVIEWED: u32 = 466;
 
 const SUCCEED: u32 = libc::SECCOMP_RET_ERRNO;
+const MISSING: u32 = libc::SECCOMP_RET_ERRNO | libc::ENOSYS as u32;
 const LOAD: u32 = libc::BPF_LD | libc::BPF_W | libc::BPF_ABS;
 
 pub fn confine_launcher() -> Result<()> {
@@ -114,9 +125,16 @@ pub fn confine_launcher() -> Result<()> {
 
 /// Returns the listener for the `intercepted` calls. A process can have only one, so there is
 /// none where sandlot itself runs under a listener.
-pub fn confine_container(owners: Owners, intercepted: &[i64]) -> Result<Option<SeccompListener>> {
+pub fn confine_container(
+    confinement: Confinement,
+    intercepted: &[i64],
+) -> Result<Option<SeccompListener>> {
     let load = || {
-        let program = [pretend(owners), deny(container_denials())?].concat();
+        let rest = match confinement.may_nest {
+            true => [answer(HIDDEN.iter().copied(), MISSING), allow_rest()].concat(),
+            false => deny(container_denials())?,
+        };
+        let program = [pretend(confinement.owners), rest].concat();
         let notify = answer(intercepted.iter().copied(), libc::SECCOMP_RET_USER_NOTIF);
         match SeccompListener::load(&[&notify[..], &program].concat()) {
             Err(error) if error.raw_os_error() == Some(libc::EBUSY) => {
@@ -126,6 +144,16 @@ pub fn confine_container(owners: Owners, intercepted: &[i64]) -> Result<Option<S
         }
     };
     load().step("loading the seccomp filter")
+}
+
+/// runsc sets mounts up, and then loads a far stricter filter of its own.
+pub fn confine_runsc(owners: Owners) -> Result<()> {
+    let loaded = load_seccomp_filter(&[pretend(owners), allow_rest()].concat());
+    loaded.step("loading the seccomp filter")
+}
+
+fn allow_rest() -> Vec<sock_filter> {
+    vec![instruction(libc::BPF_RET, 0, 0, libc::SECCOMP_RET_ALLOW)]
 }
 
 fn launcher_denials() -> Built<Rules> {
@@ -163,11 +191,10 @@ fn unconditional(calls: &[i64]) -> Rules {
 
 /// The start of a program, which gives `ENOSYS` for calls past [`LAST_REVIEWED`].
 fn hide_unreviewed() -> [sock_filter; 3] {
-    let missing = libc::SECCOMP_RET_ERRNO | libc::ENOSYS as u32;
     [
         instruction(LOAD, 0, 0, 0),
         instruction(libc::BPF_JMP | libc::BPF_JGT, 0, 1, LAST_REVIEWED),
-        instruction(libc::BPF_RET, 0, 0, missing),
+        instruction(libc::BPF_RET, 0, 0, MISSING),
     ]
 }
 

@@ -3,7 +3,7 @@
 use std::fs::{self, File};
 use std::io::Write;
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt, symlink};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use nix::mount::MsFlags;
 
@@ -57,15 +57,31 @@ pub fn mount_proc() -> Result<()> {
 }
 
 /// Needs the network namespace joined, since sysfs shows the interfaces of whoever mounts it.
+pub fn mount_sys() -> Result<()> {
+    filesystem("sysfs", Path::new("sys"), INERT | MsFlags::MS_RDONLY, "")
+}
+
+/// Returns the file that stands in for /proc/meminfo.
+pub fn write_meminfo(stage: &mut Stage, limit: u64) -> Result<PathBuf> {
+    let shown = stage.new_path();
+    let host = fs::read_to_string("proc/meminfo").step("reading /proc/meminfo")?;
+    fs::write(&shown, limited_meminfo(&host, limit)).step("writing /proc/meminfo")?;
+    Ok(shown)
+}
+
 pub fn mount_rest(stage: &mut Stage, setup: &Setup) -> Result<()> {
+    if setup.confinement.may_nest {
+        // The kernel lets a user namespace mount a procfs only if there is one with no part
+        // covered. This one is out of sight beneath /dev.
+        filesystem("tmpfs", Path::new("dev"), INERT, "")?;
+        make_directory(Path::new("dev/proc"))?;
+        filesystem("proc", Path::new("dev/proc"), INERT, "")?;
+    }
     mount_dev(Path::new("dev"), setup.confinement.owners)?;
-    filesystem("sysfs", Path::new("sys"), INERT | MsFlags::MS_RDONLY, "")?;
+    mount_sys()?;
     mount_cgroup(Path::new("sys/fs/cgroup"), &setup.cgroup, stage)?;
     if let Some(limit) = setup.memory_limit {
-        let (real, shown) = (Path::new("proc/meminfo"), stage.new_path());
-        let host = fs::read_to_string(real).step("reading /proc/meminfo")?;
-        fs::write(&shown, limited_meminfo(&host, limit)).step("writing /proc/meminfo")?;
-        bind_read_only(&shown, real)?;
+        bind_read_only(&write_meminfo(stage, limit)?, Path::new("proc/meminfo"))?;
     }
     for path in READ_ONLY.map(Path::new) {
         if path.exists() {
@@ -83,7 +99,7 @@ pub fn mount_rest(stage: &mut Stage, setup: &Setup) -> Result<()> {
     Ok(())
 }
 
-fn mount_dev(dev: &Path, owners: Owners) -> Result<()> {
+pub fn mount_dev(dev: &Path, owners: Owners) -> Result<()> {
     filesystem("tmpfs", dev, MsFlags::MS_NOSUID, "mode=755,size=64m")?;
     // A user namespace cannot make device nodes, so it borrows the host's.
     for name in DEVICES {
@@ -112,7 +128,7 @@ fn mount_dev(dev: &Path, owners: Owners) -> Result<()> {
 /// Shows the sandbox its own limits, by which language runtimes size their heaps and pools.
 ///
 /// Evaluation harnesses write to cpu/cpu.shares, so that is a plain file whichever the version.
-fn mount_cgroup(target: &Path, cgroup: &Cgroup, stage: &mut Stage) -> Result<()> {
+pub fn mount_cgroup(target: &Path, cgroup: &Cgroup, stage: &mut Stage) -> Result<()> {
     let cpu = target.join("cpu");
     let number = |path: &Path| fs::read_to_string(path).ok()?.trim().parse::<u64>().ok();
     let (shares, stand_in) = (cpu.join(SHARES), stage.new_path());

@@ -37,6 +37,7 @@ pub struct Template {
     pub secret_ids: Vec<String>,
     pub volumes: Vec<VolumeMount>,
     pub resources: Resources,
+    pub runtime: sandlot_runtime::RuntimeRequest,
     pub skip_thread_variables: bool,
     pub block_network: bool,
     /// The other objects that the function's code refers to.

@@ -143,6 +143,7 @@ impl Starter {
                 ..Default::default()
             },
             resources: template.resources,
+            runtime: template.runtime,
             skip_thread_variables: template.skip_thread_variables,
             egress,
             exit_grace: settings.has_exit_hooks.then_some(EXIT_GRACE),

@@ -139,6 +139,7 @@ impl ContainerConfig {
             hostname: "modal".into(),
             files: std::mem::take(&mut self.files),
             links: self.volume_layout.links.clone(),
+            devices: Vec::new(),
             mounts: self.volumes.mounts(),
         }
     }

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use sandlot_net::{Egress, TunnelGroup};
 use sandlot_parity::Difference;
-use sandlot_runtime::Limit;
+use sandlot_runtime::{Choice, Limit, RuntimeRequest};
 use tracing::Instrument;
 
 use super::container::ContainerConfig;
@@ -86,6 +86,13 @@ fn tunnel_group(table: &Table, spec: &SandboxSpec) -> TunnelGroup {
     }
 }
 
+pub(super) fn choose_runtime(context: &Context, mut request: RuntimeRequest) -> Result<Choice> {
+    if context.config.ignore_gpu && context.config.runtime.gpus.is_empty() {
+        request.gpus.clear();
+    }
+    Ok(context.runtime.choose(&request)?)
+}
+
 /// Consults the fault rules last, so that a create which is refused uses none of them up.
 fn admit(
     context: &Arc<Context>,
@@ -95,7 +102,7 @@ fn admit(
     app: &Object<App>,
     target: &Target,
 ) -> Result<Created> {
-    let choice = context.runtime.choose(&spec.runtime)?;
+    let choice = choose_runtime(context, spec.runtime.clone())?;
     let asked = limits::requested(spec.resources, context.config.enforce_requests)?;
     limits::enforceable(context, asked)?;
     // The vacancy holds the table's lock.
@@ -140,7 +147,11 @@ fn admit(
         created_at: unix_time(),
         definition,
     };
-    let lifecycle = match plan.failed_start.is_some() || !plan.delay_start.is_zero() {
+    let is_delayed = plan.failed_start.is_some() || !plan.delay_start.is_zero();
+    let lease = (choice.gpus > 0 && !is_delayed)
+        .then(|| context.runtime.gpus().try_lease(choice.gpus))
+        .flatten();
+    let lifecycle = match is_delayed || choice.gpus > 0 && lease.is_none() {
         true => Lifecycle::scheduled(identity.created_at),
         false => Lifecycle::starting(identity.created_at),
     };
@@ -165,9 +176,10 @@ fn admit(
         lifetime,
         idle_timeout: spec.idle_timeout,
         probe: spec.probe,
+        gpus: choice.gpus,
         plan,
     };
-    let supervisor = Supervisor::new(sandbox.clone(), table.clone(), triggers);
+    let supervisor = Supervisor::new(sandbox.clone(), table.clone(), triggers, lease);
     let span = tracing::info_span!(parent: None, "sandbox", id = %sandbox.id);
     let run = supervisor.run(Box::new(launch), context.clock.hold());
     vacancy.fill(&sandbox, run.instrument(span));

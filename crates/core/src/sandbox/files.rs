@@ -153,9 +153,10 @@ pub(super) async fn snapshot(
     container: &Container,
     ttl: Option<Duration>,
 ) -> Result<String> {
-    let (config, upper) = (&container.config, container.runtime.changes());
+    let config = &container.config;
     let start = || (context.images).snapshot_series(&config.image, &config.local_files, sandbox_id);
-    Ok(config.snapshots.get_or_init(start).take(upper, ttl).await?)
+    let series = config.snapshots.get_or_init(start);
+    Ok((container.runtime.snapshot(|upper| series.take(upper, ttl))).await??)
 }
 
 /// One spelling for each path, so that an unmount finds its mount.

@@ -63,6 +63,11 @@ impl Sandboxes {
     }
 
     /// As on Modal, the id exists at once and the sandbox starts afterwards.
+    /// Refuses what every create with this request would.
+    pub fn check_runtime(&self, request: sandlot_runtime::RuntimeRequest) -> Result<()> {
+        create::choose_runtime(&self.context, request).map(drop)
+    }
+
     pub async fn create(&self, spec: SandboxSpec) -> Result<Created> {
         create::create(&self.context, &self.table, spec).await
     }

@@ -6,8 +6,8 @@ use std::time::Duration;
 
 use futures::future::OptionFuture;
 use rustix::process::Signal;
-use sandlot_net::{Attachment, ContainerNetwork, Egress, PortSpec, TunnelGroup};
-use sandlot_runtime::{Backend, Exit, Limits, MemoryKill, ProcessHandle};
+use sandlot_net::{Attachment, ContainerNetwork, Egress, Layout, PortSpec, TunnelGroup};
+use sandlot_runtime::{Backend, Exit, GpuLease, Limits, MemoryKill, ProcessHandle};
 use tracing::Instrument;
 
 use super::container::{Container, ContainerConfig, Live};
@@ -36,6 +36,8 @@ pub(super) struct Triggers {
     pub lifetime: Option<Duration>,
     pub idle_timeout: Option<Duration>,
     pub probe: Option<Probe>,
+    /// How many it waits for.
+    pub gpus: u32,
     pub plan: Plan,
     pub lifetime_is_injected: bool,
     pub memory_limit_is_injected: bool,
@@ -48,16 +50,23 @@ pub(super) struct Supervisor {
     /// Set as soon as there is something to destroy.
     live: Option<Arc<Live>>,
     main: Option<ProcessHandle>,
+    gpus: Option<GpuLease>,
 }
 
 impl Supervisor {
-    pub fn new(sandbox: Arc<Sandbox>, table: Arc<Table>, triggers: Triggers) -> Self {
+    pub fn new(
+        sandbox: Arc<Sandbox>,
+        table: Arc<Table>,
+        triggers: Triggers,
+        gpus: Option<GpuLease>,
+    ) -> Self {
         Self {
             sandbox,
             table,
             triggers,
             live: None,
             main: None,
+            gpus,
         }
     }
 
@@ -85,8 +94,8 @@ impl Supervisor {
         Box::pin(self.finish(ending)).await;
     }
 
-    /// Waits out a fault rule's delay. `None` if the sandbox ended before it could start.
-    async fn wait_until_due(&self, mut hold: Hold) -> Option<Hold> {
+    /// Waits out a fault rule's delay, and for GPUs. `None` if the sandbox ended before its start.
+    async fn wait_until_due(&mut self, mut hold: Hold) -> Option<Hold> {
         let (sandbox, plan) = (&self.sandbox, &self.triggers.plan);
         let delay = (plan.failed_start).map_or(plan.delay_start, |(after, _)| after);
         if !delay.is_zero() {
@@ -100,18 +109,31 @@ impl Supervisor {
         if let Some((_, reason)) = plan.failed_start {
             sandbox.end(Ending::injected(reason));
         }
+        if self.triggers.gpus > 0 && self.gpus.is_none() {
+            drop(hold);
+            self.gpus = tokio::select! {
+                biased;
+                _ = self.sandbox.ending() => return None,
+                lease = sandbox.context.runtime.gpus().lease(self.triggers.gpus) => lease.ok(),
+            };
+            hold = sandbox.context.clock.hold();
+        }
         sandbox.apply(Event::Due);
         (!sandbox.is_ending()).then_some(hold)
     }
 
     async fn start(&mut self, mut launch: Launch) -> Result<()> {
         let sandbox = &self.sandbox;
-        let spec = sandlot_runtime::SandboxSpec {
+        let mut spec = sandlot_runtime::SandboxSpec {
             name: sandbox.id.to_string(),
             backend: launch.backend,
             limits: launch.limits.clone(),
             container: launch.container.take_runtime_spec(),
         };
+        if let Some(gpus) = &self.gpus {
+            gpus.apply(&mut spec.container);
+            launch.container.env.extend(gpus.variables());
+        }
         let runtime = sandbox.context.runtime.create_sandbox(spec).await?;
         let network = match self.connect(&runtime, &mut launch).await {
             Ok(network) => network,
@@ -134,6 +156,9 @@ impl Supervisor {
         self.live = Some(live.clone());
         (sandbox.state).send_modify(|state| state.live = Some(live.clone()));
 
+        if let Some(gpus) = &self.gpus {
+            gpus.update_library_cache(&live.main.runtime).await;
+        }
         self.main = start_main(sandbox, &live.main, &sandbox.main).await?;
         if let Some(main) = self.main.clone() {
             let owner = sandbox.clone();
@@ -165,6 +190,10 @@ impl Supervisor {
         let attachment = Attachment {
             egress: std::mem::take(&mut launch.egress),
             tunnel_group: std::mem::take(&mut launch.tunnel_group),
+            layout: match launch.backend {
+                Backend::Nested => Layout::Nested,
+                Backend::Container | Backend::Gvisor => Layout::Lone,
+            },
             ..Attachment::default()
         };
         let networks = &self.sandbox.context.network;
@@ -236,7 +265,7 @@ impl Supervisor {
     }
 
     /// The one place where a sandbox ends. Its result shows only once all that it leaves is in place.
-    async fn finish(&self, mut ending: Ending) {
+    async fn finish(&mut self, mut ending: Ending) {
         let sandbox = &self.sandbox;
         if let Some(live) = &self.live {
             sandbox.measure(live).await;
@@ -250,6 +279,7 @@ impl Supervisor {
             live.runtime.kill().await;
             live.network.close();
         }
+        self.gpus = None;
         sandbox.tasks.close();
         sandbox.tasks.wait().await;
         close_main(sandbox, &sandbox.main, &ending).await;

@@ -25,7 +25,19 @@ pub struct Usage {
     pub pids_refused: u64,
 }
 
+/// Where a sandbox's processes are.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Shape {
+    /// In the group that has the limits.
+    Flat,
+    /// In groups beneath it, which they can change.
+    Delegated,
+    /// The same, in each hierarchy that Docker uses.
+    Docker,
+}
+
 pub struct Group {
+    shape: Shape,
     unified: bool,
     /// By controller. On v2 they are all one.
     folders: BTreeMap<&'static str, PathBuf>,
@@ -40,8 +52,10 @@ impl Group {
         unified: bool,
         folders: BTreeMap<&'static str, PathBuf>,
         limits: &Limits,
+        shape: Shape,
     ) -> Result<Self> {
         let mut group = Self {
+            shape,
             unified,
             folders,
             kills: None,
@@ -68,7 +82,13 @@ impl Group {
             if let Some(bytes) = asked.memory_bytes {
                 limits::memory(memory, unified, bytes)?;
             }
-            self.kills = Some(Watch::start(memory, unified, asked.memory_bytes)?);
+            let has_subgroups = self.shape != Shape::Flat;
+            self.kills = Some(Watch::start(
+                memory,
+                unified,
+                asked.memory_bytes,
+                has_subgroups,
+            )?);
         }
         if let Some((cpu, cores)) = self.folders.get(CPU).zip(asked.cpu_cores) {
             limits::cpu_quota(cpu, unified, cores)?;
@@ -80,6 +100,15 @@ impl Group {
             limits::pids(pids, unified, count)?;
         }
         Ok(())
+    }
+
+    pub fn shape(&self) -> Shape {
+        self.shape
+    }
+
+    /// Its folders, if the sandbox's processes can make groups beneath them.
+    pub fn delegated_folders(&self) -> Option<Vec<PathBuf>> {
+        (self.shape != Shape::Flat).then(|| self.folders.values().cloned().collect())
     }
 
     pub fn for_agent(&self) -> Cgroup {
@@ -142,7 +171,11 @@ impl Group {
         };
         // The kernel's peak counts the page cache too. Today's cache is the best guess at its part.
         let pages = text(MEMORY, "memory.stat");
-        let cache = field(&pages, "active_file") + field(&pages, "inactive_file");
+        let cached = match self.unified {
+            true => ["active_file", "inactive_file"],
+            false => ["total_active_file", "total_inactive_file"],
+        };
+        let cache: u64 = cached.iter().map(|key| field(&pages, key)).sum();
         Usage {
             memory_bytes: current.saturating_sub(cache),
             peak_memory_bytes: peak.max(current).saturating_sub(cache),

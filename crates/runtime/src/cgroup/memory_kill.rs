@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
 use std::time::Duration;
 
-use rustix::event::{EventfdFlags, eventfd};
+use rustix::event::{EventfdFlags, PollFd, PollFlags, Timespec, eventfd, poll};
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 
@@ -32,13 +32,20 @@ pub struct Watch {
     group: PathBuf,
     unified: bool,
     limit: Option<u64>,
+    /// Those have limits of their own, and a kill at one of them is not the sandbox's.
+    has_subgroups: bool,
     notices: AsyncFd<OwnedFd>,
     interest: Interest,
     seen: OnceLock<MemoryKill>,
 }
 
 impl Watch {
-    pub fn start(group: &Path, unified: bool, limit: Option<u64>) -> Result<Self> {
+    pub fn start(
+        group: &Path,
+        unified: bool,
+        limit: Option<u64>,
+        has_subgroups: bool,
+    ) -> Result<Self> {
         let open = |name| File::open(group.join(name)).step(format_args!("opening {name}"));
         let (notices, interest) = if unified {
             files::write(group, "memory.oom.group", "1")?;
@@ -54,6 +61,7 @@ impl Watch {
             group: group.to_owned(),
             unified,
             limit,
+            has_subgroups,
             notices: crate::watch(notices, interest).step("watching for memory kills")?,
             interest,
             seen: OnceLock::new(),
@@ -84,6 +92,9 @@ impl Watch {
         if let Some(kill) = self.seen.get() {
             return Some(kill.clone());
         }
+        if self.has_subgroups {
+            return self.now_above_subgroups();
+        }
         let file = match self.unified {
             true => "memory.events",
             false => "memory.oom_control",
@@ -97,6 +108,26 @@ impl Watch {
                 true => field(&events, "oom") > 0,
                 false => self.reached_limit(),
             },
+            victim: victim(&self.group),
+        };
+        Some(self.seen.get_or_init(describe).clone())
+    }
+
+    /// v1 counts a kill only in the victim's group, and v2 in all above it. But v1 gives notice,
+    /// and v2 counts locally, just where the memory ran out.
+    fn now_above_subgroups(&self) -> Option<MemoryKill> {
+        let over_own_limit = if self.unified {
+            let events = files::read(&self.group, "memory.events.local");
+            let [own, any] = ["oom", "oom_group_kill"].map(|key| field(&events, key) > 0);
+            (own || any).then_some(own)?
+        } else {
+            let mut notices = [PollFd::new(&self.notices, PollFlags::IN)];
+            let has_notice = poll(&mut notices, Some(&Timespec::default())) == Ok(1);
+            // A group above gives notice too, though it may kill elsewhere.
+            (has_notice && self.reached_limit()).then_some(true)?
+        };
+        let describe = || MemoryKill {
+            over_own_limit,
             victim: victim(&self.group),
         };
         Some(self.seen.get_or_init(describe).clone())

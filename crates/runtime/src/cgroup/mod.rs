@@ -17,7 +17,7 @@ use std::{fmt, fs};
 
 use serde::{Deserialize, Serialize};
 
-pub use group::{Group, Usage};
+pub use group::{Group, Shape, Usage};
 pub use memory_kill::MemoryKill;
 pub use unified::move_to;
 
@@ -29,6 +29,8 @@ const CPU: &str = "cpu";
 const PIDS: &str = "pids";
 /// On v1 it measures CPU time, which every group of v2 does by itself.
 const CPU_TIME: &str = "cpuacct";
+/// On v1, runc also wants a group in the first of these, and `docker stats` one in the second.
+const FOR_DOCKER: [&str; 2] = ["devices", "name=systemd"];
 /// On v2, the child of the runtime's group that holds the launcher and its jobs.
 const AGENTS: &str = "agents";
 
@@ -57,7 +59,12 @@ pub struct Hierarchy {
 impl Hierarchy {
     /// Makes the runtime's groups. Only a `parent` that cannot be used is an error: otherwise each
     /// controller keeps its reason until a limit needs it.
-    pub fn claim(name: &str, parent: Option<&Path>, scratch: &Path) -> Result<Self> {
+    pub fn claim(
+        name: &str,
+        parent: Option<&Path>,
+        scratch: &Path,
+        for_docker: bool,
+    ) -> Result<Self> {
         let mounted = mounted::find();
         let unified = !mounted.contains_key(MEMORY) && mounted.contains_key(mounted::UNIFIED);
         let unusable = |error: Error| Unusable {
@@ -75,10 +82,11 @@ impl Hierarchy {
             )))),
         };
         let own = |controller| base(controller).map(|base| base.join(group_name(name)));
-        let groups = [MEMORY, CPU, PIDS, CPU_TIME].map(|controller| (controller, own(controller)));
+        let extra = FOR_DOCKER.into_iter().filter(|_| for_docker && !unified);
+        let controllers = [MEMORY, CPU, PIDS, CPU_TIME].into_iter().chain(extra);
         let mut hierarchy = Self {
             unified,
-            groups: groups.into(),
+            groups: controllers.map(|name| (name, own(name))).collect(),
         };
 
         // Written first, so that a crash leaves no group that is not on record.
@@ -142,7 +150,22 @@ impl Hierarchy {
         Err(Error::host(problem, fix))
     }
 
-    pub fn create(&self, name: &str, limits: &Limits) -> Result<Group> {
+    /// Whether a container can be given groups of its own to run Docker in.
+    pub fn check_docker(&self) -> Result<()> {
+        let needed = [MEMORY, FOR_DOCKER[0]].into_iter();
+        match needed
+            .filter_map(|name| self.groups.get(name)?.as_ref().err())
+            .next()
+        {
+            Some(Unusable { problem, fix }) => Err(Error::host(
+                format!("Docker in a sandbox needs a cgroup that it can write to: {problem}"),
+                fix,
+            )),
+            None => Ok(()),
+        }
+    }
+
+    pub fn create(&self, name: &str, limits: &Limits, shape: Shape) -> Result<Group> {
         for (limit, asked) in [
             (Limit::Memory, limits.memory_bytes.is_some()),
             (Limit::Cpu, limits.cpu_cores.is_some()),
@@ -152,9 +175,10 @@ impl Hierarchy {
                 self.check(limit)?;
             }
         }
-        let usable = self.groups.iter();
+        let is_used = |name: &str| shape == Shape::Docker || !FOR_DOCKER.contains(&name);
+        let usable = self.groups.iter().filter(|(name, _)| is_used(name));
         let folders = usable.filter_map(|(&key, own)| Some((key, own.as_ref().ok()?.join(name))));
-        Group::create(self.unified, folders.collect(), limits)
+        Group::create(self.unified, folders.collect(), limits, shape)
     }
 
     pub fn release(&self) {
@@ -184,19 +208,21 @@ fn group_name(runtime: &str) -> String {
     format!("sandlot-{runtime}")
 }
 
-/// Removes the groups that the dead runtime `name` recorded in its scratch folder.
-pub fn clear_recorded(name: &str, scratch: &Path) -> Result<()> {
+pub fn remove_all(groups: &[PathBuf]) -> Result<()> {
+    groups.iter().try_for_each(|group| files::remove(group))
+}
+
+/// The groups that the dead runtime `name` recorded in its scratch folder.
+pub fn recorded(name: &str, scratch: &Path) -> Result<Vec<PathBuf>> {
     let record = fs::read(scratch.join(RECORD)).unwrap_or_default();
     // With no whole record, it died before it made any group.
     let Ok(Record { version, groups }) = serde_json::from_slice(&record) else {
-        return Ok(());
+        return Ok(Vec::new());
     };
     if version != RECORD_VERSION {
         let problem = format!("{} is from another version of sandlot", scratch.display());
         return Err(Error::Invalid(problem));
     }
-    let mut own = groups
-        .iter()
-        .filter(|path| path.ends_with(group_name(name)));
-    own.try_for_each(|group| files::remove(group))
+    let is_own = |path: &PathBuf| path.ends_with(group_name(name));
+    Ok(groups.into_iter().filter(is_own).collect())
 }

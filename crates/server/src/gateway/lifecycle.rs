@@ -13,6 +13,7 @@ use sandlot_core::store::Creation;
 use sandlot_core::{Core, Error};
 use sandlot_image::Image;
 use sandlot_net::Egress;
+use sandlot_runtime::{GpuRequest, RuntimeRequest};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
@@ -67,14 +68,11 @@ pub(super) async fn create(
     };
     let gpu: Option<String> = body.optional("gpu", "a string")?;
     body.finish()?;
-    if gpu.is_some_and(|gpu| !gpu.is_empty()) {
-        if !core.config().ignore_gpu {
-            return Err(Error::Unsupported(
-                "sandlot gives sandboxes no GPU. Leave `gpu` out, or start sandlot with --ignore-gpu to run without one.".into(),
-            ).into());
-        }
-        warn_once("`gpu` has no effect: this sandlot daemon runs with --ignore-gpu.");
-    }
+    let gpus = Vec::from_iter(
+        gpu.filter(|gpu| !gpu.is_empty())
+            .map(|gpu| gpus(core, &gpu))
+            .transpose()?,
+    );
 
     let image = obtain(core, image.unwrap_or_else(|| DEFAULT_IMAGE.into())).await?;
     let spec = SandboxSpec {
@@ -93,6 +91,10 @@ pub(super) async fn create(
         resources,
         timeout: Some(lifetime.map_or(DEFAULT_LIFETIME, Duration::from_secs_f64)),
         egress,
+        runtime: RuntimeRequest {
+            gpus,
+            ..Default::default()
+        },
         ..Default::default()
     };
     let created = core.sandboxes().create(spec).await?;
@@ -173,4 +175,23 @@ pub(super) async fn terminate(
     sandbox.end(Ending::new(Reason::UserTerminated));
     sandbox.ended().await;
     Ok(Json(json!({"status": "terminated"})))
+}
+
+/// Reads `T4` or `T4:2`.
+fn gpus(core: &sandlot_core::Core, asked: &str) -> Result<GpuRequest, Error> {
+    if core.config().runtime.gpus.is_empty() {
+        if !core.config().ignore_gpu {
+            return Err(Error::Unsupported(
+                "sandlot was lent no GPU. Start it with --gpu to lend one, or with --ignore-gpu to run without one.".into(),
+            ));
+        }
+        warn_once("`gpu` has no effect: this sandlot daemon runs with --ignore-gpu.");
+    }
+    let (kind, count) = asked.split_once(':').unwrap_or((asked, "1"));
+    let count = count.parse().ok().filter(|count| *count > 0);
+    Ok(GpuRequest {
+        kind: kind.to_owned(),
+        count: count
+            .ok_or_else(|| Error::Invalid("`gpu` must be like T4, or T4:2 for two.".into()))?,
+    })
 }

@@ -17,7 +17,7 @@ const FILES: &[&str] = &[
     include_str!("../../fields/volume.toml"),
 ];
 
-/// `--ignore-gpu` turns the refusal of these into a warning.
+/// `--gpu` lifts the refusal of these, and `--ignore-gpu` turns it into a warning.
 const GPU_FIELDS: [&str; 2] = ["gpu_config", "ranked_gpus"];
 
 /// One message's fields. A warned or refused one has the text that the user gets.
@@ -50,6 +50,8 @@ fn apply_to(call: &Call, message: MessageDescriptor, bytes: &[u8]) -> RpcResult<
     let Some(classes) = TABLE.get(message.full_name()) else {
         return Ok(());
     };
+    // Build steps get none.
+    let lends_gpus = !call.core().config().runtime.gpus.is_empty() && message.name() != "Image";
     for (field, value) in wire::fields(message, bytes) {
         let name = field.name();
         if classes.honoured.iter().any(|honoured| honoured == name) {
@@ -60,6 +62,7 @@ fn apply_to(call: &Call, message: MessageDescriptor, bytes: &[u8]) -> RpcResult<
             && value.iter().all(|byte| *byte == 0)
         {
             // The SDKs send empty messages and zeros for options that were not given.
+        } else if GPU_FIELDS.contains(&name) && lends_gpus {
         } else if GPU_FIELDS.contains(&name) && call.core().config().ignore_gpu {
             call.warn("gpu= has no effect: this sandlot daemon runs with --ignore-gpu.");
         } else if let Some(text) = classes.refused.get(name) {

@@ -12,8 +12,9 @@ use sandlot_net::Egress;
 use sandlot_proto::client::probe::ProbeOneof;
 use sandlot_proto::client::sandbox_get_command_router_access_request::Target;
 use sandlot_proto::client::{self, *};
+use sandlot_runtime::RuntimeRequest;
 
-use super::{decode, egress, encode, network};
+use super::{decode, egress, encode, network, runtime};
 use crate::grpc::Access::Functions;
 use crate::grpc::Service::Client;
 use crate::grpc::{Call, RpcError, RpcResult, Rpcs};
@@ -114,6 +115,12 @@ async fn create(
         &definition.cloud_provider_str,
         definition.scheduler_placement.as_ref(),
     )?;
+    let mut runtime = runtime::request(
+        definition.runtime(),
+        definition.resources.as_ref(),
+        &definition.ranked_gpus,
+    );
+    let exit_snapshot = read_options(call, &definition, &mut runtime);
     let resources = definition.resources.take().unwrap_or_default();
     let mut spec = SandboxSpec {
         id,
@@ -134,7 +141,8 @@ async fn create(
         .await?,
         ports: network::ports(&definition)?,
         probe: definition.readiness_probe.take().map(probe).transpose()?,
-        exit_snapshot: wants_exit_snapshot(call, &definition)?,
+        exit_snapshot,
+        runtime,
         container: container(
             definition,
             request.ephemeral_secrets,
@@ -230,8 +238,8 @@ fn probe(probe: client::Probe) -> RpcResult<Probe> {
     })
 }
 
-/// Goes through the experimental options.
-fn wants_exit_snapshot(call: &Call, definition: &client::Sandbox) -> RpcResult<bool> {
+/// Goes through the experimental options. Returns whether they ask for an exit snapshot.
+fn read_options(call: &Call, definition: &client::Sandbox, request: &mut RuntimeRequest) -> bool {
     let flags = definition
         .experimental_options
         .iter()
@@ -248,16 +256,12 @@ fn wants_exit_snapshot(call: &Call, definition: &client::Sandbox) -> RpcResult<b
         match name.as_str() {
             "enable_exit_snapshot" => is_wanted = true,
             egress::VIA_SIDECAR => {}
-            "enable_docker" | "enable_docker_in_gvisor" => {
-                return Err(RpcError::unsupported(format!(
-                    "sandlot does not support Docker inside a sandbox ({name}). Run the other container as a sidecar."
-                )));
-            }
+            name if runtime::apply_option(request, name) => {}
             _ => unknown.push(name.as_str()),
         }
     }
     warn_of_options(call, &unknown);
-    Ok(is_wanted)
+    is_wanted
 }
 
 pub(super) fn warn_of_options(call: &Call, names: &[&str]) {

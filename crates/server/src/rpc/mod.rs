@@ -17,6 +17,7 @@ mod mounts;
 mod network;
 mod queues;
 mod refused;
+mod runtime;
 mod secrets;
 mod sidecars;
 mod streams;

@@ -54,7 +54,7 @@ async fn precreate(
 }
 
 async fn create(call: Call, request: FunctionCreateRequest) -> RpcResult<FunctionCreateResponse> {
-    // A list of GPUs makes a definition for each, and here they are all alike.
+    // A list of GPUs makes a definition for each, of which the first is used.
     let data = request.function_data.unwrap_or_default();
     let ranked = data
         .ranked_functions
@@ -64,6 +64,8 @@ async fn create(call: Call, request: FunctionCreateRequest) -> RpcResult<Functio
     let mut wire = wire.ok_or_else(|| RpcError::invalid("The request defines no function."))?;
     wire.schedule = wire.schedule.or(data.schedule).or(request.schedule);
     check(&call, &wire)?;
+    let runtime = super::settings::runtime(&wire);
+    call.core().sandboxes().check_runtime(runtime)?;
     let functions = call.core().functions();
     let definition = Definition {
         id: id_or_new("fu", request.existing_function_id)?,

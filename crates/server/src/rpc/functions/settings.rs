@@ -9,8 +9,9 @@ use sandlot_core::functions::{self, Limits, Retries, Scaling, Settings, Template
 use sandlot_core::{Error, Result};
 use sandlot_proto::client::schedule::ScheduleOneof;
 use sandlot_proto::client::*;
+use sandlot_runtime::RuntimeRequest;
 
-use crate::rpc::decode;
+use crate::rpc::{decode, runtime};
 
 pub(crate) fn decode_definition(wire: &Bytes) -> Result<Function> {
     Function::decode(wire.clone()).map_err(Error::during("reading a function's definition"))
@@ -107,7 +108,12 @@ fn apply_resources(resources: &mut Resources, given: Resources) {
     }
 }
 
+pub(super) fn runtime(definition: &Function) -> RuntimeRequest {
+    runtime::request(&definition.runtime, definition.resources.as_ref(), &[])
+}
+
 fn template(definition: Function) -> Template {
+    let runtime = runtime(&definition);
     let resources = definition.resources.unwrap_or_default();
     let dependencies = definition.object_dependencies.into_iter();
     Template {
@@ -116,6 +122,7 @@ fn template(definition: Function) -> Template {
         secret_ids: definition.secret_ids,
         volumes: decode::volume_mounts(definition.volume_mounts),
         resources: decode::resources(&resources),
+        runtime,
         skip_thread_variables: resources.skip_num_threads_env_vars,
         block_network: definition.block_network,
         dependency_ids: dependencies.map(|each| each.object_id).collect(),

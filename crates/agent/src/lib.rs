@@ -16,6 +16,7 @@ pub mod launcher;
 pub mod process_list;
 pub mod protocol;
 pub mod tool;
+mod tree_job;
 mod worker;
 
 pub use failure::{Failure, HostFeature};

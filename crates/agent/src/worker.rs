@@ -18,7 +18,7 @@ use crate::container::{attach, confine, mounts};
 use crate::failure::{Result, Step};
 use crate::process_list::{self, ListedProcess};
 use crate::protocol::{Attached, Binding, DOCKER_ARCHIVE, MountId, MountJob, SocketKind};
-use crate::{channel, gvisor, init};
+use crate::{channel, gvisor, init, tree_job};
 
 type TreeResult<T> = std::result::Result<T, sandlot_tree::Failure>;
 
@@ -37,6 +37,8 @@ pub fn tree(
     if let Some(stream) = streams.pop_if(|_| stdin) {
         dup2_stdin(stream).step("redirecting input")?;
     }
+    let (read, write) = request.folders();
+    tree_job::confine(read, write)?;
     exit_when_abandoned(daemon)?;
     let outcome = sandlot_tree::serve(request);
     if outcome.is_ok() {

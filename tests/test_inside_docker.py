@@ -70,3 +70,10 @@ def test_the_recipe_gives_sandboxes_with_limits(in_container):
     in_container(BINARY, "image", "import", BUSYBOX, folder / "busybox.tar", recipe=recipe)
     job = in_container(BINARY, "run", "--", sys.executable, folder / "job.py", recipe=recipe)
     assert job.out.split() == ["modal", "memory_limit"], job.err
+
+
+def test_doctor_in_an_unprivileged_container_names_the_missing_option(in_container):
+    recipe = [word for word in documented_options() if word != "--privileged"]
+    doctor = in_container(BINARY, "doctor", recipe=recipe)
+    assert doctor.code == 1, doctor.out + doctor.err
+    assert re.search(r"Fix: .*this container with `--privileged", doctor.out), doctor.out

@@ -4,6 +4,7 @@ Also what only a machine of our own can show: how sandlot gets its cgroup, and a
 """
 
 import json
+import shlex
 from functools import cache
 
 import modal
@@ -11,6 +12,7 @@ import pytest
 
 import test_limits
 from support import Identity, sh
+from support.calls import call, with_calls
 from support.guest import MEMORY_MIB, Guest, GuestHost
 from test_isolation import *  # noqa: F403
 from test_limits import (  # noqa: F401
@@ -125,6 +127,34 @@ def test_with_no_cgroup_a_limit_is_refused_with_the_fix_and_the_rest_works(guest
         "failed",
     )
     assert "--cgroup-parent" in checks["cpu"]["fix"]
+
+
+def test_without_a_session_bus_the_fix_names_the_package(guest, new_host):
+    doctor = new_host(Identity.SINGLE).script("doctor", without_cgroup=True)
+    hidden = f"mount -t tmpfs none /usr/lib/systemd/user; {doctor}"
+    said = guest.sh(f"unshare --mount sh -c {shlex.quote(hidden)}", check=False).out
+    assert "Fix: Install the dbus-user-session package" in said
+
+
+def test_under_yama_another_execs_process_can_be_traced(guest, daemons):
+    daemon, scope = daemons(Identity.SUBORDINATE), "/proc/sys/kernel/yama/ptrace_scope"
+    guest.sh(f"echo 1 >{scope}")
+    try:
+        box = with_calls(daemon.create())
+        child = sh(box, "sleep 600 >/dev/null 2>&1 & echo $!").out.strip()
+        assert (call(box, f"trace {child}"), call(box, "trace 1")) == ("ok", "EPERM")
+    finally:
+        guest.sh(f"echo 0 >{scope}")
+    daemon.end_test()
+
+
+def test_a_folder_is_renamed_and_cpu_shares_is_written(daemons):
+    daemon = daemons(Identity.SUBORDINATE)
+    box, shares = with_calls(daemon.create(cpu=0.5)), "/sys/fs/cgroup/cpu/cpu.shares"
+    assert call(box, "rename /etc /moved") == "ok"
+    script = f"cat {shares}; echo 2048 >{shares}; cat {shares} /sys/fs/cgroup/cpu.weight"
+    assert sh(box, script).out.split() == ["512", "2048", "50"]
+    daemon.end_test()
 
 
 @pytest.mark.parametrize("identity", [Identity.ROOT], ids=str)

@@ -68,10 +68,19 @@ pub fn cgroups(unified: bool) -> &'static str {
     } else if in_container() {
         "Start this container with `--privileged --cgroupns=private` and sandlot as its only \
          process, or name an empty cgroup with --cgroup-parent"
+    } else if lacks_user_bus() && !rustix::process::geteuid().is_root() {
+        "Install the dbus-user-session package, through which sandlot asks systemd for a cgroup, \
+         and log in again"
     } else {
         "Run sandlot in a systemd login session (or after `sudo loginctl enable-linger $USER`), \
          or from inside a delegated cgroup that you name with --cgroup-parent"
     }
+}
+
+/// Whether systemd runs on this host without the unit that gives a user a session bus.
+fn lacks_user_bus() -> bool {
+    let has_unit = |folder| Path::new(folder).join("systemd/user/dbus.socket").exists();
+    Path::new("/run/systemd/system").exists() && !["/usr/lib", "/lib"].into_iter().any(has_unit)
 }
 
 /// How to get a controller that our cgroup's parent does not pass on.

@@ -9,6 +9,7 @@ import time
 from contextlib import ExitStack
 from pathlib import Path
 
+import files
 import functions
 import images
 import network
@@ -28,6 +29,7 @@ ROWS: dict[str, Row] = {
     "run": speed.run_true,
     "stdout": speed.stdout,
     "gvisor": runtimes.gvisor,
+    "files": files.jobs,
     "network": network.throughput,
     "replay": network.replay,
     "functions": functions.calls,

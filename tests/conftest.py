@@ -10,6 +10,7 @@ from contextlib import ExitStack
 import pytest
 
 from support import BUILD_DIR, Daemon, Host, Identity, available_identities, gvisor
+from support.comparison import Comparison
 from support.daemon import lent
 from support.functions import running
 from support.markers import applies
@@ -144,6 +145,13 @@ def python_daemon(shared_python_daemon):
     """A shared daemon on which `Image.debian_slim()` is already built."""
     with lent(shared_python_daemon) as daemon:
         yield daemon
+
+
+@pytest.fixture(scope="module")
+def comparison():
+    """A daemon and crun, with the same Debian root."""
+    with ExitStack() as cleanup:
+        yield Comparison(cleanup)
 
 
 @pytest.fixture(scope="module")

@@ -25,7 +25,9 @@ def confined_job(importer: subprocess.Popen) -> int:
 def test_a_job_that_unpacks_an_archive_sees_only_its_own_folder(new_host, identity):
     host = new_host(identity, busybox=False)
     archive = host.write("many.tar", tar_of(*(member(str(name)) for name in range(5000))))
-    with subprocess.Popen(host.command("image", "import", "many", archive), env=host.env) as importer:
+    with subprocess.Popen(
+        host.command("image", "import", "many", archive), env=host.env
+    ) as importer:
         job = confined_job(importer)
         os.kill(job, signal.SIGSTOP)
         try:

@@ -32,9 +32,8 @@ const FILE_CAPABILITIES: CapabilitySet = CapabilitySet::CHOWN
 
 /// Call it before a second thread starts. A folder that does not exist is left out.
 pub fn confine(read: Vec<&Path>, write: Vec<&Path>) -> Result<()> {
-    let [read, write] = [read, write].map(|folders| {
-        BTreeSet::from_iter(folders.into_iter().filter(|folder| folder.is_dir()))
-    });
+    let [read, write] = [read, write]
+        .map(|folders| BTreeSet::from_iter(folders.into_iter().filter(|folder| folder.is_dir())));
     let shared = shared_folder(&read, &write);
     let writable = shared.as_deref().map_or(write.clone(), |it| [it].into());
     let is_hidden = |folder: &&Path| !writable.iter().any(|outer| folder.starts_with(outer));
@@ -65,7 +64,11 @@ pub fn confine(read: Vec<&Path>, write: Vec<&Path>) -> Result<()> {
 /// that holds them all. There is none if a link on the way to any folder leads out of it.
 fn shared_folder(read: &BTreeSet<&Path>, write: &BTreeSet<&Path>) -> Option<PathBuf> {
     let holds_all = |outer: &&Path| write.iter().all(|folder| folder.starts_with(outer));
-    let shared = write.first().filter(|_| write.len() > 1)?.ancestors().find(holds_all)?;
+    let shared = write
+        .first()
+        .filter(|_| write.len() > 1)?
+        .ancestors()
+        .find(holds_all)?;
     let real = shared.parent().and(shared.canonicalize().ok())?;
     let is_plain = |folder: &&Path| match folder.strip_prefix(shared) {
         Ok(rest) => folder.canonicalize().is_ok_and(|it| it == real.join(rest)),
@@ -105,12 +108,13 @@ mod tests {
     #[test]
     fn a_job_reaches_only_its_folders() {
         let scratch = tempfile::tempdir().unwrap();
-        let [first, second, layer, other] = ["first", "deep/second", "layer", "other"].map(|name| {
-            let folder = scratch.path().join(name);
-            fs::create_dir_all(&folder).unwrap();
-            fs::write(folder.join("file"), "text").unwrap();
-            folder
-        });
+        let [first, second, layer, other] =
+            ["first", "deep/second", "layer", "other"].map(|name| {
+                let folder = scratch.path().join(name);
+                fs::create_dir_all(&folder).unwrap();
+                fs::write(folder.join("file"), "text").unwrap();
+                folder
+            });
         let (read, write) = ([&*layer].into(), [&*first, &*second].into());
         assert_eq!(shared_folder(&read, &write).unwrap(), scratch.path());
 

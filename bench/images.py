@@ -10,9 +10,9 @@ from pathlib import Path
 import modal
 
 import peers
-from frame import Bench, Line, in_turn, milliseconds
+from frame import Bench, Figure, Line, in_turn, milliseconds
 from peers import TRUE, Peers
-from support import BUSYBOX, Daemon, Host, sh
+from support import BUSYBOX, Daemon, Host, run, sh
 from support.registry import Layout, Registry
 
 # "The same", with room for the noise between two medians.
@@ -41,8 +41,12 @@ def _time_start(daemon: Daemon, image: modal.Image) -> float:
 
 def _snapshots(daemon: Daemon, image: modal.Image, megabytes: int) -> Callable[[], float]:
     sandbox = daemon.create(image=image, timeout=3600)
-    sh(sandbox, f"head -c {megabytes * 10**6} /dev/urandom > /changed")
-    return lambda: milliseconds(sandbox.snapshot_filesystem)
+
+    def sample() -> float:
+        sh(sandbox, f"head -c {megabytes * 10**6} /dev/urandom > /changed")
+        return milliseconds(sandbox.snapshot_filesystem)
+
+    return sample
 
 
 def size(bench: Bench) -> Iterator[Line]:
@@ -61,6 +65,31 @@ def size(bench: Bench) -> Iterator[Line]:
     yield Line(f"Snapshot of a 1 MB change to {big}", ours, small, at_most=SAME)
     [more] = in_turn(bench.size(5, quick=2), {"": _snapshots(daemon, images[big], 100)})
     yield Line(f"Snapshot of a 100 MB change to {big}", more, ours, at_most=100)
+
+
+def _series(bench: Bench, count: int) -> tuple[Figure, Figure]:
+    """The time and the disk that the snapshots take, of a sandbox that writes before each."""
+
+    def stored() -> int:
+        return int(
+            run(["du", "--summarize", "--block-size=1", host.home / "images"]).out.split()[0]
+        )
+
+    host = bench.cleanup.enter_context(Host())
+    sandbox, before, elapsed = host.serve().create(timeout=3600), stored(), 0.0
+    for number in range(count):
+        sh(sandbox, f"head -c {1 << 19} /dev/urandom > /file-{number}")
+        elapsed += milliseconds(sandbox.snapshot_filesystem)
+    name = f"{count} snapshots"
+    return Figure(name, [elapsed]), Figure(name, [(stored() - before) / (1 << 20)], "MiB")
+
+
+def series(bench: Bench) -> Iterator[Line]:
+    count = bench.size(40, quick=8)
+    few, many = _series(bench, count), _series(bench, 10 * count)
+    for cost, ours, other in zip(("Time", "Disk"), many, few, strict=True):
+        work = f"{cost} for {10 * count} snapshots of one sandbox, with 0.5 MiB written before each"
+        yield Line(work, ours, other, at_most=12)
 
 
 def _without_extras(entry: tarfile.TarInfo) -> tarfile.TarInfo | None:

@@ -17,6 +17,7 @@ import runtimes
 import scale
 import speed
 import storage
+import sweep
 import table
 from frame import Bench, Row
 from support import enclosure
@@ -40,7 +41,9 @@ ROWS: dict[str, Row] = {
     "busy": scale.busy,
     "history": scale.history,
     "image-size": images.size,
+    "snapshots": images.series,
     "pull": images.pull,
+    "sweep": sweep.overhead,
 }
 
 

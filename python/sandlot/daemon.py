@@ -64,10 +64,13 @@ class Daemon:
         except ValueError:
             raise SandlotError(f"the daemon did not start: {self.stop()}") from None
 
-    def command(self, *arguments: str) -> str:
-        """The output of `sandlot ARGUMENTS`, whatever a test has done to the environment."""
+    def check_running(self) -> None:
         if self._process.poll() is not None:
             raise SandlotError(f"the daemon has exited with {self._process.returncode}")
+
+    def command(self, *arguments: str) -> str:
+        """The output of `sandlot ARGUMENTS`, whatever a test has done to the environment."""
+        self.check_running()
         done = _run(
             [self._binary, *arguments],
             env=self.env,
@@ -105,6 +108,30 @@ class Daemon:
         with self._log:
             code = self._process.returncode
             return (self.log() or f"it exited with {code}") if code else None
+
+
+class SweepDaemon(Daemon):
+    """The daemon of `sandlot sweep` or `sandlot run`, whose command this process is."""
+
+    def __init__(self) -> None:
+        self._binary = find_binary()
+        self._folder = os.getcwd()
+        self.env = dict(os.environ)
+
+    def check_running(self) -> None:
+        """This process ends with it."""
+
+    def reset_faults(self) -> None:
+        """Keeps the rules, since the sweep's is among them."""
+
+    def log_size(self) -> int:
+        return 0
+
+    def log(self, start: int = 0) -> str:
+        return ""
+
+    def stop(self) -> None:
+        """Leaves that to the sweep."""
 
 
 # Bound now, because tests often replace `subprocess.run`.

@@ -1,4 +1,4 @@
-"""The pytest plugin. Without `--sandlot` or its ini setting it only adds those, and the fixture."""
+"""The pytest plugin. Without `--sandlot` or its ini setting it only adds those, and two names."""
 
 import os
 import shlex
@@ -8,12 +8,14 @@ from typing import Any
 
 import pytest
 
-from sandlot.daemon import Daemon, SandlotError
+from sandlot import sweep
+from sandlot.daemon import Daemon, SandlotError, SweepDaemon
 from sandlot.fixture import Sandlot
 from sandlot.tenure import Tenure
 
 _SESSION = "sandlot-session"
 _MOST_EXPLAINED = 10
+_ADVICE = "run pytest with --sandlot, or put `sandlot = true` in its configuration"
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -35,6 +37,7 @@ def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
 @pytest.hookimpl(tryfirst=True)
 def pytest_configure(config: pytest.Config) -> None:
     """For a plugin that was loaded late, by a conftest's `pytest_plugins`."""
+    config.addinivalue_line("markers", f"{sweep.MARKER}: {sweep.MEANING}")
     _start(config, config.option)
 
 
@@ -44,12 +47,19 @@ def _start(config: pytest.Config, flags: Any) -> None:
     try:
         if not (flags.sandlot or config.getini("sandlot")):
             return
-        daemon = Daemon([*config.getini("sandlot_options"), *shlex.split(flags.sandlot_options)])
+        options = [*config.getini("sandlot_options"), *shlex.split(flags.sandlot_options)]
+        is_swept = config.pluginmanager.has_plugin(sweep.PLUGIN)
+        daemon = SweepDaemon() if is_swept else Daemon(options)
     except (SandlotError, ValueError) as error:
         raise pytest.UsageError(f"sandlot: {error}") from None
-    session = _Session(daemon)
+    session = _Session(daemon, options)
     config.add_cleanup(session.close)
     config.pluginmanager.register(session, _SESSION)
+
+
+def pytest_runtest_setup(item: pytest.Item) -> None:
+    if item.get_closest_marker(sweep.MARKER) and not item.config.pluginmanager.has_plugin(_SESSION):
+        pytest.fail(f"The {sweep.MARKER} marker needs a daemon: {_ADVICE}.", pytrace=False)
 
 
 @pytest.fixture
@@ -57,8 +67,7 @@ def sandlot(request: pytest.FixtureRequest) -> Iterator[Sandlot]:
     """Adds fault rules and mocks, advances the clock, kills sandboxes and reads their records."""
     session = request.config.pluginmanager.get_plugin(_SESSION)
     if not isinstance(session, _Session) or not session.tenure:
-        advice = "run pytest with --sandlot, or put `sandlot = true` in its configuration"
-        pytest.fail(f"The sandlot fixture needs a daemon: {advice}.", pytrace=False)
+        pytest.fail(f"The sandlot fixture needs a daemon: {_ADVICE}.", pytrace=False)
     fixture = Sandlot(session.daemon, session.tenure)
     yield fixture
     # Early, so that the teardown of wider fixtures does not meet this test's faults.
@@ -67,10 +76,15 @@ def sandlot(request: pytest.FixtureRequest) -> Iterator[Sandlot]:
 
 
 class _Session:
-    """The hooks of a run that has a daemon. Under xdist, each process has its own."""
+    """The hooks of a run that has a daemon. Under xdist, each process has its own.
 
-    def __init__(self, daemon: Daemon) -> None:
+    Its wrappers are of the older kind, the only one that pytest 7 is sure to know.
+    """
+
+    def __init__(self, daemon: Daemon, options: list[str]) -> None:
         self.daemon = daemon
+        self._options = options
+        self._users_env = dict(os.environ)
         self.tenure: Tenure | None = None
         self._survivors: set[str] = set()
         self._patch = pytest.MonkeyPatch()
@@ -100,31 +114,38 @@ class _Session:
     def pytest_report_header(self) -> str:
         return f"sandlot: Modal calls go to {self.daemon.env['MODAL_SERVER_URL']}"
 
-    @pytest.hookimpl(wrapper=True, tryfirst=True)
-    def pytest_runtest_setup(self) -> Generator[None, None, None]:
+    @pytest.hookimpl(hookwrapper=True, tryfirst=True)
+    def pytest_runtest_setup(self) -> Generator[None, Any, None]:
         self.tenure = Tenure(self.daemon, self._survivors)
-        return (yield)
+        yield
 
-    @pytest.hookimpl(wrapper=True)
+    @pytest.hookimpl(hookwrapper=True)
     def pytest_fixture_setup(
         self, fixturedef: "pytest.FixtureDef[Any]"
-    ) -> Generator[None, object, object]:
+    ) -> Generator[None, Any, None]:
         if fixturedef.scope == "function" or not self.tenure:
-            return (yield)
-        with self.tenure.shared():
-            return (yield)
+            yield
+        else:
+            with self.tenure.shared():
+                yield
 
-    @pytest.hookimpl(wrapper=True)
-    def pytest_runtest_teardown(self) -> Generator[None, None, None]:
-        try:
-            return (yield)
-        finally:
-            if self.tenure:
-                self._survivors = self.tenure.end_leftovers()
+    @pytest.hookimpl(trylast=True)
+    def pytest_runtest_call(self, item: pytest.Item) -> None:
+        """Comes after the test itself, and only if that has passed."""
+        marker = item.get_closest_marker(sweep.MARKER)
+        if marker and not isinstance(self.daemon, SweepDaemon):
+            sweep.check(item, self._options, self._users_env, *marker.args, **marker.kwargs)
 
-    @pytest.hookimpl(wrapper=True)
-    def pytest_runtest_makereport(self) -> Generator[None, pytest.TestReport, pytest.TestReport]:
-        report = yield
+    @pytest.hookimpl(hookwrapper=True)
+    def pytest_runtest_teardown(self) -> Generator[None, Any, None]:
+        yield
+        # A sweep looks for what the test has left.
+        if self.tenure and not isinstance(self.daemon, SweepDaemon):
+            self._survivors = self.tenure.end_leftovers()
+
+    @pytest.hookimpl(hookwrapper=True)
+    def pytest_runtest_makereport(self) -> Generator[None, Any, None]:
+        report = (yield).get_result()
         if report.failed and self.tenure:
             try:
                 report.sections.extend(self._explanations(self.tenure))
@@ -132,7 +153,6 @@ class _Session:
                 report.sections.append(("sandlot explain", str(error)))
             if logged := self.daemon.log(self.tenure.log_start):
                 report.sections.append(("sandlot daemon", logged))
-        return report
 
     def _explanations(self, tenure: Tenure) -> Iterator[tuple[str, str]]:
         involved = tenure.involved()

@@ -37,13 +37,14 @@ Call = Literal[
 # Text such as "90s", a number of seconds, or a timedelta.
 Duration = str | float | timedelta
 
-_DURATION_KEYS = {"after", "delay_start", "delay_terminate", "timeout"}
+_DURATION_KEYS = {"after", "delay_start", "delay_terminate", "delay_connection", "timeout"}
 
 
 class Match(TypedDict, total=False):
     app: str
     name: str
     tags: Mapping[str, str]
+    sandbox: int
 
 
 class Limits(TypedDict, total=False):
@@ -58,14 +59,20 @@ class Rule(TypedDict, total=False):
     after: Duration
     at_exec: int
     on_command: str
+    at_exit: bool
     limits: Limits
     call: Call
     error: str
+    nth: int
     times: int
     probability: float
     delay_start: Duration
     delay_terminate: Duration
     drop_stream_after: str
+    host: str
+    refuse_connection: bool
+    delay_connection: Duration
+    cut_connection_after: str
 
 
 def duration_text(duration: Duration) -> str:

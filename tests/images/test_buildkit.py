@@ -10,6 +10,7 @@ import pytest
 
 from support import BUSYBOX, Identity, unique
 from support.images import build_error, from_registry, member, output, tar_of, uncached
+from support.registry import front
 
 TREE = f"""
     FROM {BUSYBOX}
@@ -144,3 +145,14 @@ def test_what_modals_builder_refuses_is_a_finding_and_fails_under_strict(host):
     assert isinstance(
         from_registry().dockerfile_commands(*allowed).build(strict.app()), modal.Image
     )
+
+
+def test_add_decodes_a_urls_name_and_unpacks_a_download_on_request(host):
+    oldest = bytearray(tar_of(member("inside")))
+    oldest[257:265], oldest[148:156] = bytes(8), b" " * 8
+    oldest[148:156] = b"%06o\0 " % sum(oldest[:512])
+    with front(lambda request: request.reply(200, bytes(oldest))) as server:
+        port = server.server_port
+        url = f"http://host.sandlot.internal:{port}/a%20b.tar"
+        image = built(f"ADD {url} /out/", f"ADD --unpack=true {url} /out/")
+        assert output(host.serve("--allow-host", port), image, "ls /out") == "a b.tar\ninside\n"

@@ -1,5 +1,6 @@
 """The store grows no faster than the work, frees what is unwanted, and keeps what is wanted."""
 
+import json
 import os
 import sqlite3
 import subprocess
@@ -190,3 +191,38 @@ def test_the_full_list_says_which_step_or_sandbox_made_each_image(host):
     rows = {row.split()[1]: row for row in host.cli("image", "list", "--all").out.splitlines()}
     assert rows[image.object_id].endswith("  RUN touch /made")
     assert rows[snapshot.object_id].endswith(f"  {sandbox.object_id}")
+
+
+def test_df_tells_what_prune_then_frees(host):
+    def df() -> dict[str, dict]:
+        return {row["kind"]: row for row in json.loads(host.cli("df", "--json").out)["kinds"]}
+
+    daemon = host.serve()
+    volume = modal.Volume.from_name("data", create_if_missing=True)
+    from_registry().run_commands(f"head -c {2 * MIB} /dev/urandom > /cached").build(daemon.app())
+    local = from_registry().add_local_file(host.write("local", os.urandom(MIB)), "/local")
+    sandbox = daemon.create(image=local, volumes={"/v": volume})
+    sh(sandbox, f"head -c {4 * MIB} /dev/urandom > /v/file")
+    write_and_snapshot(sandbox, 1, 3 * MIB)
+    sandbox.terminate(wait=True)
+    daemon.stop()
+
+    before = df()
+    mebibytes = {
+        kind: (row["bytes"] // MIB, row["freeable_bytes"] // MIB) for kind, row in before.items()
+    }
+    expected = {"snapshots": (4, 0), "build_cache": (2, 2), "uploads": (1, 1), "volumes": (4, 0)}
+    assert mebibytes.items() >= expected.items()
+    assert before["images"]["count"] == 1 and before["records"]["bytes"] > 0
+    assert "Build cache" in host.cli("df").out
+    host.cli("image", "prune", "--all")
+    for kind in expected:
+        assert df()[kind]["bytes"] == before[kind]["bytes"] - before[kind]["freeable_bytes"]
+
+
+def test_listing_and_pruning_nothing_start_no_other_process(host):
+    for command in (["image", "list"], ["image", "prune"], ["df"]):
+        trace = host.folder / "trace"
+        strace = ["strace", "--follow-forks", "--trace=execve,execveat", "--output", trace]
+        subprocess.run([*strace, *host.command(*command)], env=host.env, check=True)
+        assert trace.read_text().count("execve") == 1, command

@@ -135,3 +135,34 @@ def test_a_stand_in_serves_while_the_mirror_is_down_and_never_shadows_the_real_i
         daemon.stop()
     assert [image["origin"] for image in listed(python_host) if image["tag"] == base] == ["pulled"]
     python_host.cli("image", "remove", base)
+
+
+@pytest.mark.parametrize(
+    ("tag", "script", "expected"),
+    [
+        ("python:3.8-slim", VERSION, "3.8"),
+        ("python:3.15-slim", VERSION, "3.15"),
+        ("node:22-slim", "npm --version >/dev/null && node --version | cut -d. -f1", "v22"),
+    ],
+)
+def test_old_and_new_pythons_and_node_have_stand_ins(python_daemon, tag, script, expected):
+    assert output(python_daemon, from_registry(tag), script) == f"{expected}\n"
+
+
+def test_modal_run_shows_a_sandboxs_build_log_and_its_stand_in_once(python_daemon):
+    script = f"""
+        import warnings
+        import modal
+        app = modal.App("builder")
+
+        @app.local_entrypoint()
+        def main():
+            for step in ("echo $((6 * 7))-{random.random()}", "true"):
+                # As many libraries do when they are imported.
+                warnings.filterwarnings("ignore", step)
+                image = modal.Image.from_registry("debian:bookworm-slim").run_commands(step)
+                modal.Sandbox.create("true", app=app, image=image).wait()
+    """
+    ran = python_daemon.modal("run", python_daemon.host.write("build_once.py", script))
+    shown = " ".join((ran.out + ran.err).split())
+    assert (shown.count("42-0."), shown.count("is a stand-in")) == (1, 1), shown

@@ -150,7 +150,7 @@ def test_a_recipe_names_the_host_tool_that_it_lacks(host, tag, tool):
 
 
 def test_a_python_that_no_recipe_has_is_refused(daemon):
-    assert "has no stand-in" in build_error(daemon, from_registry("python:3.8-slim"))
+    assert "has no stand-in" in build_error(daemon, from_registry("python:3.7-slim"))
 
 
 def test_a_full_disk_fails_an_import_or_a_build_and_the_next_try_succeeds(unplugged, new_host):

@@ -1,6 +1,8 @@
 """Seeded histories of changes and snapshots. Each snapshot must equal the live tree at its time."""
 
+import difflib
 import random
+import re
 
 import modal
 
@@ -27,6 +29,7 @@ DESCRIBE = """
 class History:
     def __init__(self, daemon: Daemon, seed: str):
         self.daemon, self.random, self.steps = daemon, random.Random(seed), [f"# seed {seed}"]
+        self.files, self.folders = ["a/c", "c"], ["a", "a/a", "b"]
         self.snapshots: dict[str, str] = {}
         self.sandbox = self._start(from_registry().run_commands(" ".join(IMAGE.split())))
 
@@ -34,7 +37,10 @@ class History:
         return self.daemon.create("sleep", "3600", image=image, timeout=3600)
 
     def _path(self) -> str:
-        return "/".join(self.random.choices(NAMES, k=self.random.choice([1, 1, 2, 2, 3])))
+        """Mostly one that exists, or a name in a folder that does."""
+        if self.files and self.random.random() < 0.5:
+            return self.random.choice(self.files)
+        return f"{self.random.choice(['.', *self.folders])}/{self.random.choice(NAMES)}"
 
     def _change(self) -> str:
         path, other, number = self._path(), self._path(), self.random.randrange(1000)
@@ -64,6 +70,8 @@ class History:
         self.steps += [*changes, "# snapshot"]
         script = "".join(f"({change}) 2>/dev/null; " for change in changes)
         live = sh(self.sandbox, f"cd /m; {script}{DESCRIBE}").out
+        self.files = re.findall(r"^[0-9a-f]{32}  (\S+)$", live, re.MULTILINE)
+        self.folders = re.findall(r"^(\./\S+) \d+ \d+:", live, re.MULTILINE)
         newest = self.sandbox.snapshot_filesystem().object_id
         self.snapshots[newest] = live
 
@@ -81,7 +89,9 @@ class History:
 
     def check(self, snapshot: str) -> None:
         restored = self._start(modal.Image.from_id(snapshot))
-        assert sh(restored, DESCRIBE).out == self.snapshots[snapshot], "\n".join(self.steps)
+        found, live = sh(restored, DESCRIBE).out, self.snapshots[snapshot]
+        difference = difflib.unified_diff(live.splitlines(), found.splitlines(), "live", "restored")
+        assert found == live, "\n".join([*self.steps, *difference])
         restored.terminate()
 
     def run(self, snapshots: int) -> None:

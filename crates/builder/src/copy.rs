@@ -3,6 +3,7 @@
 use std::fs::File;
 use std::io::Read;
 
+use percent_encoding::percent_decode_str;
 use sandlot_content::{
     ContentHash, Context, Error, ErrorKind, Result, Staged, blocking, decompress, decompress_into,
 };
@@ -172,10 +173,13 @@ impl Copier<'_, '_> {
                 checksum.trim_start_matches("sha256:"),
             )?)?;
         }
-        let name = path.split('/').skip(3).last();
+        let name = path.split('/').skip(3).last().unwrap_or_default();
+        let name = percent_decode_str(name).decode_utf8_lossy();
         let name = name
-            .filter(|name| !matches!(*name, "" | "." | ".."))
-            .unwrap_or("download");
+            .rsplit(['/', '\0'])
+            .next()
+            .filter(|it| !matches!(*it, "" | "." | ".."));
+        let name = name.unwrap_or("download");
         let staged = file.path.to_path_buf();
         let is_archive = move || Ok(is_tar(File::open(staged).cannot("read the download")?));
         match switch(self.stage, self.step, "unpack")? == Some(true) && blocking(is_archive).await?
@@ -270,5 +274,9 @@ pub fn is_url(source: &str) -> bool {
 fn is_tar(start: impl Read) -> bool {
     let mut header = [0; 512];
     let read = decompress(start).and_then(|mut tar| tar.read_exact(&mut header));
-    read.is_ok() && header[257..].starts_with(b"ustar")
+    // The oldest format has no magic number, but every header has a checksum.
+    let mut header = tar::Header::from_byte_slice(&header).clone();
+    let stated = header.cksum().ok();
+    header.set_cksum();
+    read.is_ok() && stated.is_some() && stated == header.cksum().ok()
 }

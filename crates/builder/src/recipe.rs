@@ -11,6 +11,7 @@ const FILES: [&str; 7] = [
     include_str!("../../../images/python.toml"),
     include_str!("../../../images/debian.toml"),
     include_str!("../../../images/busybox.toml"),
+    include_str!("../../../images/node.toml"),
     include_str!("../../../images/uv.toml"),
     include_str!("../../../images/micromamba.toml"),
     include_str!("../../../images/standalone-python.toml"),
@@ -27,20 +28,23 @@ static RECIPES: LazyLock<Vec<(Regex, Recipe)>> = LazyLock::new(|| {
             .expect("a test reads every recipe")
             .recipe
     };
-    let compile = |recipe: Recipe| {
-        let pattern = RegexBuilder::new(&format!("^(?:{})$", recipe.matches))
-            .unicode(false)
-            .build();
-        (pattern.expect("a test reads every recipe"), recipe)
-    };
+    let compile = |recipe: Recipe| (whole(&recipe.matches), recipe);
     FILES.into_iter().flat_map(parse).map(compile).collect()
 });
 
-#[derive(Clone, Deserialize)]
-#[serde(deny_unknown_fields)]
+fn whole(pattern: &str) -> Regex {
+    let built = RegexBuilder::new(&format!("^(?:{pattern})$"))
+        .unicode(false)
+        .build();
+    built.expect("a test reads every recipe")
+}
+
+#[derive(Clone, Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
 pub struct Recipe {
     matches: String,
-    #[serde(default)]
+    same_as: Option<String>,
+    caveat: Option<Caveat>,
     defaults: BTreeMap<String, String>,
     pub name: String,
     description: String,
@@ -50,6 +54,13 @@ pub struct Recipe {
     /// The name that was asked for.
     #[serde(skip)]
     pub wanted: String,
+}
+
+#[derive(Clone, Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Caveat {
+    matches: String,
+    text: String,
 }
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -83,6 +94,16 @@ impl Recipe {
             Some((pattern, pattern.captures(wanted)?, recipe.clone()))
         };
         let (pattern, captures, mut recipe) = RECIPES.iter().find_map(matching)?;
+        if let Some(other) = &recipe.same_as {
+            let wanted = wanted.to_owned();
+            return Some(Self {
+                wanted,
+                ..Self::find(other)?
+            });
+        }
+        recipe.caveat = recipe
+            .caveat
+            .filter(|it| whole(&it.matches).is_match(wanted));
         let mut values = std::mem::take(&mut recipe.defaults);
         for name in pattern.capture_names().flatten() {
             values.extend(
@@ -122,9 +143,15 @@ impl Recipe {
     }
 
     pub fn sentence(&self) -> String {
+        let caveat = self
+            .caveat
+            .as_ref()
+            .map(|caveat| format!(" {}", caveat.text));
         format!(
-            "{} is a stand-in, not the real image: {}.",
-            self.wanted, self.description
+            "{} is a stand-in, not the real image: {}.{}",
+            self.wanted,
+            self.description,
+            caveat.unwrap_or_default()
         )
     }
 }
@@ -150,6 +177,13 @@ mod tests {
                 "mambaorg/micromamba:2.1.1-debian12-slim",
                 "mambaorg/micromamba:bookworm-slim",
             ),
+            ("debian:13.0-slim", "debian:trixie-slim"),
+            ("debian:11", "debian:bullseye-slim"),
+            ("python:3.8-slim", "python:3.8-slim-bookworm"),
+            ("python:3.9.19", "python:3.9-bookworm"),
+            ("python:3.15-slim-trixie", "python:3.15-slim-trixie"),
+            ("node:22", "node:22-bookworm"),
+            ("node:20.11.1-trixie-slim", "node:20-trixie-slim"),
             ("busybox:1.36", "busybox:latest"),
             ("ghcr.io/astral-sh/uv:latest", "ghcr.io/astral-sh/uv:latest"),
             ("ghcr.io/astral-sh/uv:0.8.4", "ghcr.io/astral-sh/uv:0.8.4"),
@@ -172,13 +206,37 @@ mod tests {
             sandlot_dockerfile::parse(&recipe.dockerfile).unwrap();
             used.insert(recipe.matches);
         }
-        assert_eq!(used.len(), RECIPES.len());
+        assert_eq!(
+            used.len(),
+            RECIPES.iter().filter(|it| it.1.same_as.is_none()).count()
+        );
+    }
+
+    #[test]
+    fn a_tag_whose_real_image_is_on_another_debian_says_so() {
+        let warns = |name| {
+            Recipe::find(name)
+                .unwrap()
+                .sentence()
+                .contains("The real image")
+        };
+        assert!(
+            ["python:3.11-slim", "python:3.12", "debian:latest"]
+                .into_iter()
+                .all(warns)
+        );
+        assert!(
+            !["python:3.11-slim-bookworm", "python:3.8", "debian:12"]
+                .into_iter()
+                .any(warns)
+        );
     }
 
     #[test]
     fn other_versions_and_distributions_have_none() {
         for name in [
-            "python:3.9-slim",
+            "python:3.7-slim",
+            "node:22-alpine",
             "python:3.12-alpine",
             "python:2",
             "ubuntu:24.04",

@@ -25,6 +25,15 @@ pub struct Args {
 
 #[derive(clap::Subcommand)]
 enum Action {
+    #[command(flatten)]
+    Layers(LayerAction),
+    #[command(flatten)]
+    Records(RecordAction),
+}
+
+// These unpack, pack or build layers.
+#[derive(clap::Subcommand)]
+enum LayerAction {
     /// Store a root filesystem tar, a `docker save` archive or an OCI archive under a tag
     Import {
         /// The name that Image.from_registry and FROM will find it by
@@ -37,6 +46,19 @@ enum Action {
         #[arg(required = true, value_name = "TAG")]
         tags: Vec<String>,
     },
+    /// Give an image another tag
+    Tag {
+        /// A tag or an image id
+        source: String,
+        tag: String,
+    },
+    /// Write all images, with the build cache, to one file
+    Save { file: PathBuf },
+}
+
+// These start no launcher, but to remove layers.
+#[derive(clap::Subcommand)]
+enum RecordAction {
     /// Show the stored images
     List {
         /// Also show the build cache and other images without a tag
@@ -46,14 +68,6 @@ enum Action {
         #[arg(long)]
         json: bool,
     },
-    /// Give an image another tag
-    Tag {
-        /// A tag or an image id
-        source: String,
-        tag: String,
-    },
-    /// Write all images, with the build cache, to one file
-    Save { file: PathBuf },
     /// Add the images of a file that `image save` wrote
     Load {
         /// `-` reads standard input
@@ -88,7 +102,7 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
     };
     let (action, config) = (args.action, args.store.config()?);
     let outcome = match action {
-        Action::Import { .. } | Action::Pull { .. } | Action::Tag { .. } | Action::Save { .. } => {
+        Action::Layers(action) => {
             let core = Core::open(config, 0, sandlot_server::function_api()).await?;
             let outcome = tokio::select! {
                 outcome = with_layers(action, &core) => outcome,
@@ -97,7 +111,7 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
             core.shutdown().await;
             outcome
         }
-        _ => {
+        Action::Records(action) => {
             let store = LocalStore::open(&config).await?;
             let outcome = tokio::select! {
                 outcome = with_records(action, &store, &config) => outcome,
@@ -118,21 +132,21 @@ pub fn print(text: &str) -> anyhow::Result<()> {
     }
 }
 
-/// The actions that unpack, pack or build layers. Returns what to print.
-async fn with_layers(action: Action, core: &Core) -> anyhow::Result<String> {
+/// Returns what to print.
+async fn with_layers(action: LayerAction, core: &Core) -> anyhow::Result<String> {
     let images = core.images();
     Ok(match action {
-        Action::Import { tag, file } => {
+        LayerAction::Import { tag, file } => {
             id_line(&sandlot_image::import(images, &tag, &or_stdin(file)).await?)
         }
-        Action::Pull { tags } => {
+        LayerAction::Pull { tags } => {
             let mut ids = String::new();
             for tag in tags {
                 ids += &id_line(&core.builds().resolve(&tag, true).await?);
             }
             ids
         }
-        Action::Tag { source, tag } => {
+        LayerAction::Tag { source, tag } => {
             let tag: Reference = tag.parse()?;
             let image = match images.catalog().record(&source).await? {
                 Some(_) => images.get(&source).await?,
@@ -141,7 +155,7 @@ async fn with_layers(action: Action, core: &Core) -> anyhow::Result<String> {
             images.tag(&image.id, &tag).await?;
             id_line(&image)
         }
-        Action::Save { file } => {
+        LayerAction::Save { file } => {
             if file.as_os_str() == "-" {
                 bail!("`image save` writes a file, not standard output; give it a path");
             }
@@ -150,19 +164,18 @@ async fn with_layers(action: Action, core: &Core) -> anyhow::Result<String> {
                 count(sandlot_image::save(images, &file).await?, "image")
             )
         }
-        _ => unreachable!("`run` sends it to `with_records`"),
     })
 }
 
-/// The actions that start no launcher, but to remove layers. Returns what to print.
+/// Returns what to print.
 async fn with_records(
-    action: Action,
+    action: RecordAction,
     store: &LocalStore,
     config: &Config,
 ) -> anyhow::Result<String> {
     let catalog = &store.catalog;
     Ok(match action {
-        Action::List { all, json } => {
+        RecordAction::List { all, json } => {
             let mut listed = catalog.list().await?;
             listed.retain(|line| all || line.tag.is_some() || line.origin == Origin::Snapshot);
             match json {
@@ -170,7 +183,7 @@ async fn with_records(
                 false => table(&listed, all),
             }
         }
-        Action::Load { file } => {
+        RecordAction::Load { file } => {
             format!(
                 "Loaded {}.\n",
                 count(
@@ -179,7 +192,7 @@ async fn with_records(
                 )
             )
         }
-        Action::Remove { names } => {
+        RecordAction::Remove { names } => {
             for name in names {
                 catalog
                     .remove(&name, sandlot_builder::stand_in_name(&name))
@@ -187,7 +200,7 @@ async fn with_records(
             }
             String::new()
         }
-        Action::Prune {
+        RecordAction::Prune {
             all,
             older_than,
             keep_size,
@@ -204,7 +217,6 @@ async fn with_records(
             }
             summary(&pruned)
         }
-        _ => unreachable!("`run` sends it to `with_layers`"),
     })
 }
 

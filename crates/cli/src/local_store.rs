@@ -22,11 +22,17 @@ impl LocalStore {
             home: config.home.clone(),
             daemon_id: dir.id.clone(),
             fresh: false,
+            sees_home: false,
         });
         Ok(Self {
             catalog: catalog?,
             dir,
         })
+    }
+
+    /// The folder that this command has among those of daemons.
+    pub fn folder(&self) -> &Path {
+        &self.dir.path
     }
 
     /// The ids of the images and mounts that deployed functions start with.

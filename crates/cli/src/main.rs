@@ -2,6 +2,7 @@
 
 mod control;
 mod dashboard;
+mod df;
 mod discovery;
 mod doctor;
 mod env;
@@ -16,6 +17,7 @@ mod report;
 mod run;
 mod serve;
 mod signals;
+mod sweep;
 
 use std::io::{self, Write};
 use std::process::ExitCode;
@@ -29,6 +31,8 @@ use clap::{CommandFactory, FromArgMatches, Parser};
 enum Command {
     /// Run a command against a private daemon, then end every sandbox
     Run(run::Args),
+    /// Run a command once for each fault that Modal could deal it, and show which it does not survive
+    Sweep(sweep::Args),
     /// Run a lasting daemon
     Serve(serve::Args),
     /// Print the variables that point a shell at the running `serve`
@@ -37,6 +41,8 @@ enum Command {
     Doctor(doctor::Args),
     /// Import, pull, list, carry and remove images
     Image(image::Args),
+    /// Show what the home holds, and how much of it can be freed
+    Df(df::Args),
     /// List sandboxes with their state, age, usage and cause of ending
     Ps(inspect::ps::Args),
     /// Show what a sandbox has done so far, and why it ended
@@ -61,6 +67,8 @@ impl Command {
     async fn execute(self) -> anyhow::Result<ExitCode> {
         match self {
             Command::Run(args) => return run::run(args).await,
+            Command::Sweep(args) => return sweep::run(args).await,
+            Command::Df(args) => df::run(args).await?,
             Command::Serve(args) => serve::run(args).await?,
             Command::Env(args) => env::run(args)?,
             Command::Doctor(args) => return doctor::run(args).await,
@@ -85,8 +93,10 @@ impl Command {
 }
 
 fn main() -> ExitCode {
-    // Under `run` the ordinary exit codes belong to the user's command.
-    let is_run = std::env::args_os().nth(1).is_some_and(|word| word == "run");
+    // Under `run` and `sweep` the ordinary exit codes tell of the user's command.
+    let is_run = std::env::args_os()
+        .nth(1)
+        .is_some_and(|word| word == "run" || word == "sweep");
     let failure = |usual: u8| ExitCode::from(if is_run { run::OWN_FAILURE } else { usual });
 
     let matches = options::without_empty_variables(Command::command()).try_get_matches();

@@ -34,6 +34,23 @@ struct Report<'a> {
 }
 
 impl Options {
+    pub fn writing_to(path: PathBuf) -> Self {
+        Self {
+            report: Some(path),
+            fail_on_leak: false,
+        }
+    }
+
+    pub fn fails_on_leak(&self) -> bool {
+        self.fail_on_leak
+    }
+
+    /// Takes another run's report for this one's.
+    pub fn copy_from(&self, other: &Path) -> anyhow::Result<()> {
+        let copy = |out: &mut dyn Write| io::copy(&mut File::open(other)?, out).map(drop);
+        self.report.iter().try_for_each(|path| write(path, copy))
+    }
+
     /// Fails now, and not after a long run, if the report cannot be written. An earlier run's
     /// report is emptied, so that it is never taken for this one's.
     pub fn prepare(&self) -> anyhow::Result<()> {

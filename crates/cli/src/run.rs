@@ -4,7 +4,7 @@ use std::ffi::OsString;
 use std::io::ErrorKind;
 use std::net::Ipv4Addr;
 use std::os::unix::process::ExitStatusExt;
-use std::process::ExitCode;
+use std::process::{ExitCode, ExitStatus};
 
 use anyhow::Context;
 use nix::sys::signal::Signal::{SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2};
@@ -82,10 +82,15 @@ async fn supervise(mut command: Command, signals: &mut Signals) -> anyhow::Resul
             },
         }
     };
-    Ok(match status.signal() {
+    Ok(exit_code(status))
+}
+
+/// As a shell gives it.
+pub fn exit_code(status: ExitStatus) -> u8 {
+    match status.signal() {
         Some(signal) => killed_by(signal),
         None => status.code().map_or(OWN_FAILURE, |code| code as u8),
-    })
+    }
 }
 
 fn killed_by(signal: i32) -> u8 {

@@ -11,6 +11,8 @@ pub struct Config {
     pub home: PathBuf,
     /// Named objects and records start empty and are dropped at exit.
     pub fresh: bool,
+    /// With `fresh`, named objects start as a copy of the home's.
+    pub copies_home: bool,
     /// Applies every difference that `sandlot_parity` lists.
     pub strict: bool,
     /// Fault rules to load at the start.

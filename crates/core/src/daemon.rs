@@ -284,6 +284,9 @@ async fn open_context(
     faults: Faults,
     port: u16,
 ) -> Result<(Context, Store)> {
+    if config.copies_home {
+        crate::home_copy::copy_databases(&config.home, &dir.path).await?;
+    }
     let stores = open_stores(state_folder(&config, dir).to_owned(), config.fresh);
     let spool_folder = dir.path.join("spool");
     let made = tokio::fs::create_dir(&spool_folder).await;
@@ -309,6 +312,7 @@ async fn open_context(
         home: config.home.clone(),
         daemon_id: dir.id.clone(),
         fresh: config.fresh,
+        sees_home: config.copies_home,
     };
     let builder = BuilderConfig {
         strict: config.strict,
@@ -339,6 +343,9 @@ async fn open_context(
             stopping: CancellationToken::new(),
             config: config.clone(),
         };
+        if config.copies_home {
+            crate::volumes::copy_from_home(&context.volumes).await?;
+        }
         Ok((context, store))
     };
     let opened = rest.await;

@@ -27,6 +27,7 @@ mod dirty;
 mod error;
 pub mod faults;
 pub mod functions;
+mod home_copy;
 pub mod ids;
 pub mod logs;
 mod mask;

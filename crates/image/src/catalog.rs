@@ -1,9 +1,10 @@
 //! The records of images and their names. Nothing here opens a layer.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::path::PathBuf;
 use std::sync::Arc;
 
+use parking_lot::Mutex;
 use sandlot_content::{ContentStore, Context, Error, MountInstance, Result, blocking};
 use sandlot_home::Lease;
 
@@ -20,6 +21,8 @@ pub struct CatalogConfig {
     pub daemon_id: String,
     /// Snapshots and published names start empty and end with the daemon, and nothing is synced.
     pub fresh: bool,
+    /// With `fresh`, those of the home show too, and deleting one only hides it.
+    pub sees_home: bool,
 }
 
 /// A daemon's view of the home's images.
@@ -29,6 +32,8 @@ pub struct Catalog {
     pub(crate) index: Index,
     pub(crate) uses: Uses,
     content: ContentStore,
+    /// For [`CatalogConfig::sees_home`], the ids and `environment/name`s that were deleted.
+    hidden: Mutex<HashSet<String>>,
 }
 
 /// A line of `image list`.
@@ -61,6 +66,7 @@ impl Catalog {
             content: ContentStore::new(&paths.root, scratch, MountInstance::of(&config.home)?),
             index: Index::new(paths.root.join("index.db"), !config.fresh),
             uses: Uses::new(&paths, &config.daemon_id),
+            hidden: Mutex::default(),
             paths,
             config,
         }))
@@ -92,7 +98,11 @@ impl Catalog {
     }
 
     pub(crate) fn can_see(&self, record: &Record) -> bool {
-        !record.has_ended() && (record.scope.as_ref()).is_none_or(|scope| scope == self.scope())
+        let is_in_scope =
+            |scope: &String| scope == self.scope() || (scope.is_empty() && self.config.sees_home);
+        !record.has_ended()
+            && record.scope.iter().all(is_in_scope)
+            && !self.hidden.lock().contains(&record.id)
     }
 
     /// Counts as a use of the image.
@@ -204,6 +214,10 @@ impl Catalog {
     pub(crate) async fn delete(self: &Arc<Self>, id: &str) -> Result<()> {
         let missing = || Error::NotFound(format!("No Image with ID {id}"));
         let record = self.record(id).await?.ok_or_else(missing)?;
+        if self.config.sees_home && record.scope.as_deref() != Some(self.scope()) {
+            self.hidden.lock().insert(record.id);
+            return Ok(());
+        }
         (self.blocking(|catalog| catalog.index.mark_deleted(&[record.id]))).await
     }
 
@@ -214,26 +228,32 @@ impl Catalog {
 
     /// The id of the image that was published under this name.
     pub async fn published(self: &Arc<Self>, environment: &str, name: &str) -> Result<String> {
-        let record = self
-            .follow(&self.published_kind(environment).named(name))
-            .await?;
-        (record.map(|record| record.id)).ok_or_else(|| not_published(environment, name))
+        for kind in self.kinds_that_show(environment, name) {
+            if let Some(record) = self.follow(&kind.named(name)).await? {
+                return Ok(record.id);
+            }
+        }
+        Err(not_published(environment, name))
     }
 
     pub async fn unpublish(self: &Arc<Self>, environment: &str, name: &str) -> Result<()> {
-        let published = self.published_kind(environment).named(name);
-        match (self.blocking(move |catalog| catalog.index.delete_ref(&published))).await? {
-            true => Ok(()),
-            false => Err(not_published(environment, name)),
+        self.published(environment, name).await?;
+        if self.config.sees_home {
+            self.hidden.lock().insert(format!("{environment}/{name}"));
         }
+        let published = self.published_kind(environment).named(name);
+        (self.blocking(move |catalog| catalog.index.delete_ref(&published).map(drop))).await
     }
 
     /// In the order of their names.
     pub async fn list_published(self: &Arc<Self>, environment: &str) -> Result<Vec<Published>> {
-        let kind = self.published_kind(environment);
         let (_, mut rows) = self.blocking(|catalog| catalog.index.contents()).await?;
-        rows.retain(|row| row.name.kind == kind);
-        rows.sort_by(|a, b| a.name.name.cmp(&b.name.name));
+        let rank = |name: &Ref| {
+            (self.kinds_that_show(environment, &name.name)).position(|it| it == name.kind)
+        };
+        rows.retain(|row| rank(&row.name).is_some());
+        rows.sort_by_cached_key(|row| (row.name.name.clone(), rank(&row.name)));
+        rows.dedup_by(|a, b| a.name.name == b.name.name);
         let published = rows.into_iter().map(|row| Published {
             name: row.name.name,
             image_id: row.image,
@@ -241,6 +261,24 @@ impl Catalog {
             updated: row.updated,
         });
         Ok(published.collect())
+    }
+
+    /// Where a published name is looked for, in order.
+    fn kinds_that_show(
+        &self,
+        environment: &str,
+        name: &str,
+    ) -> impl Iterator<Item = RefKind> + use<> {
+        let shows_homes = self.config.sees_home
+            && !self
+                .hidden
+                .lock()
+                .contains(&format!("{environment}/{name}"));
+        let homes = shows_homes.then(|| RefKind::Published {
+            scope: String::new(),
+            environment: environment.to_owned(),
+        });
+        [self.published_kind(environment)].into_iter().chain(homes)
     }
 
     pub(crate) fn published_kind(&self, environment: &str) -> RefKind {

@@ -87,7 +87,9 @@ async fn connection(
         }
         _ => Either::Right(socket),
     };
-    let service = hyper::service::service_fn(move |request: Request<Incoming>| {
+    let warned = grpc::Warned::default();
+    let service = hyper::service::service_fn(move |mut request: Request<Incoming>| {
+        request.extensions_mut().insert(warned.clone());
         let (server, caller, routes) = (server.clone(), caller.clone(), routes.clone());
         async move {
             if header(request.headers(), "content-type")

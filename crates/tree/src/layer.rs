@@ -330,6 +330,7 @@ impl LayerWriter {
         if replaces {
             self.remove(parent, name)?;
         }
+        let is_link = matches!(kind, Kind::Symlink(_));
         match kind {
             Kind::Directory { opaque } => {
                 if !merges {
@@ -352,13 +353,14 @@ impl LayerWriter {
                 return meta.apply(file.as_fd());
             }
             Kind::Symlink(target) => fs::symlinkat(target, own, name)?,
-            _ => {
-                fs::mknodat(own, name, FileType::Fifo, Mode::RUSR, 0)?;
-                fs::chmodat(own, name, Mode::from_raw_mode(meta.mode), AtFlags::empty())?;
-            }
+            _ => fs::mknodat(own, name, FileType::Fifo, Mode::RUSR, 0)?,
         }
         let (uid, gid) = meta.owner();
         entry::allow_unmapped(fs::chownat(own, name, uid, gid, AtFlags::SYMLINK_NOFOLLOW))?;
+        // After the owner, since a chown clears the setuid bit.
+        if !is_link {
+            fs::chmodat(own, name, Mode::from_raw_mode(meta.mode), AtFlags::empty())?;
+        }
         Ok(fs::utimensat(
             own,
             name,

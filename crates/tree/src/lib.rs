@@ -44,6 +44,7 @@ pub use remove::remove;
 pub use stack::directories_to;
 pub use target::{Limits, NewLayer, Target, Usage};
 pub use unpack::{Dialect, unpack};
+pub use walk::disk_usage;
 
 use failure::Context;
 use layer::LayerWriter;
@@ -79,6 +80,10 @@ pub enum Request {
     Checksum { layer: PathBuf },
     /// Waits until a layer is on the disk.
     Sync { layer: PathBuf },
+    /// Copies a layer that never changes, with hard links for its files. Answers [`Usage`].
+    Link { layer: PathBuf, target: Target },
+    /// Answers the bytes of the disk that a folder takes.
+    DiskUsage { path: PathBuf },
     /// Makes a layer that holds only its root, with this owner and mode. Answers [`NewLayer`].
     Empty {
         owner: (u64, u64),
@@ -119,6 +124,8 @@ impl Request {
         let (mut read, mut write, target) = match self {
             Self::Remove { path } => (vec![], vec![parent(path)], None),
             Self::Pack { layer } | Self::Checksum { layer } => (vec![&**layer], vec![], None),
+            Self::DiskUsage { path } => (vec![&**path], vec![], None),
+            Self::Link { layer, target } => (vec![], vec![&**layer], Some(target)),
             Self::Sync { layer } => (vec![parent(layer)], vec![], None),
             Self::Glob { layers, .. } | Self::Read { layers, .. } => (all(layers), vec![], None),
             Self::Unpack { target, .. } | Self::Empty { target, .. } => {
@@ -157,6 +164,8 @@ pub fn serve(request: Request) -> Result<Value, Failure> {
             let last = (!first).then(|| io::stdin().lock());
             json!(changes::copy_changes(&upper, last, raw_stdout()?, &target)?)
         }
+        Request::Link { layer, target } => json!(link(&layer, &target)?),
+        Request::DiskUsage { path } => json!(disk_usage(&path)?),
         Request::Checksum { layer } => json!(checksum::of_layer(&layer)?),
         Request::Sync { layer } => json!(sync::sync_tree(&layer, sync::Files::All)?),
         Request::Empty {
@@ -189,6 +198,23 @@ fn merge(layers: &[PathBuf], target: &Target) -> Result<Usage, Failure> {
     let stack = Stack::open(layers)?;
     let mut writer = LayerWriter::create(target)?;
     stack.walk(Path::new(""), &mut |entry| writer.add(entry))?;
+    writer.finish()
+}
+
+fn link(layer: &Path, target: &Target) -> Result<Usage, Failure> {
+    let stack = Stack::open(&[layer.to_owned()])?;
+    let (root, mut writer) = (
+        stack.root().parts[0].1.clone(),
+        LayerWriter::create(target)?,
+    );
+    writer.keeps_deletions = true;
+    stack.walk(Path::new(""), &mut |entry| {
+        let is_file = matches!(entry.kind, entry::Kind::File(_) | entry::Kind::HardLink(_));
+        match is_file && writer.share(&entry.path, &root, entry.path.as_os_str())? {
+            true => Ok(()),
+            false => writer.add(entry),
+        }
+    })?;
     writer.finish()
 }
 

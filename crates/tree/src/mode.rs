@@ -77,7 +77,7 @@ fn clauses(text: &str) -> Option<Vec<Clause>> {
 }
 
 impl ModeChange {
-    pub(crate) fn apply(&self, mode: u32, is_directory: bool) -> u32 {
+    pub fn apply(&self, mode: u32, is_directory: bool) -> u32 {
         self.0.iter().fold(mode, |mode, clause| {
             let (clears, sets) = match is_directory || mode & EXECUTE != 0 {
                 true => clause.if_executable,

@@ -1,6 +1,6 @@
 //! Goes through a tree of any depth with a few descriptors, at a cost that follows its size.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::path::{Path, PathBuf};
 
 use rustix::fs::FileType;
@@ -8,7 +8,7 @@ use rustix::fs::FileType;
 use crate::entry::{Entry, Kind, Meta};
 use crate::failure::{Context, Failure};
 use crate::path;
-use crate::stack::Directory;
+use crate::stack::{Directory, Stack};
 
 /// The directories that a walk has yet to list, each with a value of the caller's.
 pub struct Pending<T> {
@@ -81,4 +81,27 @@ pub fn walk(
         }
     }
     Ok(())
+}
+
+/// The bytes of the disk that a file or a folder's contents take, with each file counted once.
+pub fn disk_usage(path: &Path) -> Result<u64, Failure> {
+    let stat = rustix::fs::stat(path).at("examine", path)?;
+    if FileType::from_raw_mode(stat.st_mode) != FileType::Directory {
+        return Ok(stat.st_blocks as u64 * 512);
+    }
+    let mut pending = Pending::new(Stack::open(&[path.to_owned()])?.root(), ());
+    let (mut bytes, mut linked) = (0, HashSet::new());
+    while let Some((parent, directory, ())) = pending.pop()? {
+        // A running daemon may have removed it, and a sandbox may nest folders without end.
+        for (name, found) in directory.list().unwrap_or_default() {
+            let (path, stat) = (parent.join(&name), &found.stat);
+            if found.file_type() == FileType::Directory && path::check_length(&path).is_ok() {
+                pending.push(path, directory.child(&name).unwrap_or_default(), ());
+            } else if stat.st_nlink > 1 && !linked.insert(stat.st_ino) {
+                continue;
+            }
+            bytes += stat.st_blocks as u64 * 512;
+        }
+    }
+    Ok(bytes)
 }

@@ -16,7 +16,7 @@ use crate::{Code, Error, Result};
 pub const MAX_FILE_BYTES: usize = 1 << 20;
 
 /// An SDK operation, whichever RPC carries it.
-#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Operation {
     Create,
@@ -29,6 +29,16 @@ pub enum Operation {
     Volume,
     Dict,
     Queue,
+}
+
+impl Operation {
+    /// As a rule spells it.
+    pub fn name(self) -> String {
+        serde_json::json!(self)
+            .as_str()
+            .unwrap_or_default()
+            .to_owned()
+    }
 }
 
 /// Limits that a rule puts on a sandbox.
@@ -48,13 +58,19 @@ pub(super) struct Match {
     app: Option<Glob>,
     name: Option<Glob>,
     tags: BTreeMap<String, Glob>,
+    /// Counts the sandboxes that users have created since the rule was loaded.
+    sandbox: Option<NonZeroU64>,
 }
 
 impl Match {
-    pub fn holds(&self, target: &Target) -> bool {
+    /// `earlier` is how many sandboxes there had been when the rule was loaded.
+    pub fn holds(&self, target: &Target, earlier: u64) -> bool {
+        let number = target.number.and_then(|number| number.checked_sub(earlier));
         let fits =
             |glob: &Glob, text: Option<&String>| text.is_some_and(|text| glob.0.matches(text));
-        self.app.iter().all(|glob| fits(glob, target.app.as_ref()))
+        self.sandbox
+            .is_none_or(|wanted| number == Some(wanted.get()))
+            && self.app.iter().all(|glob| fits(glob, target.app.as_ref()))
             && self
                 .name
                 .iter()
@@ -91,6 +107,7 @@ pub(super) struct Rule {
     pub after: Option<Duration>,
     pub at_exec: Option<NonZeroU64>,
     pub on_command: Option<Glob>,
+    pub at_exit: bool,
     pub limits: Option<Imposed>,
     #[serde(deserialize_with = "word")]
     pub call: Option<Operation>,
@@ -102,6 +119,13 @@ pub(super) struct Rule {
     pub delay_terminate: Option<Duration>,
     #[serde(deserialize_with = "size")]
     pub drop_stream_after: Option<u64>,
+    pub host: Option<Glob>,
+    pub refuse_connection: bool,
+    #[serde(deserialize_with = "duration")]
+    pub delay_connection: Option<Duration>,
+    #[serde(deserialize_with = "size")]
+    pub cut_connection_after: Option<u64>,
+    pub nth: Option<NonZeroU64>,
     pub times: Option<u64>,
     pub probability: Option<f64>,
 }
@@ -112,27 +136,33 @@ impl Rule {
     }
 
     fn problem(&self) -> Option<&'static str> {
-        let triggers = [
-            self.after.is_some(),
-            self.at_exec.is_some(),
-            self.on_command.is_some(),
+        let has_trigger = self.after.is_some() || self.at_exit || self.waits_for_exec();
+        let connection_faults = [
+            self.refuse_connection,
+            self.delay_connection.is_some(),
+            self.cut_connection_after.is_some(),
         ];
-        let triggers = triggers.into_iter().filter(|given| *given).count();
+        let connection_faults = connection_faults.into_iter().filter(|given| *given).count();
         let acts = self.terminate.is_some()
             || self
                 .limits
                 .is_some_and(|limits| limits != Imposed::default())
             || self.call.is_some()
+            || self.host.is_some()
             || self.delay_start.or(self.delay_terminate).is_some()
             || self.drop_stream_after.is_some();
         let cores = self.limits.and_then(|limits| limits.cpu);
         Some(if self.call.is_some() != self.error.is_some() {
             "`call` and `error` go together: give both"
-        } else if triggers > 0 && self.terminate.is_none() {
-            "`after`, `at_exec` and `on_command` say when to `terminate`: add that key"
-        } else if triggers > 1 {
-            "give only one of `after`, `at_exec` and `on_command`"
-        } else if self.terminate.is_some_and(Reason::precedes_start) && self.waits_for_exec() {
+        } else if has_trigger && self.terminate.is_none() {
+            "`after`, `at_exec`, `on_command` and `at_exit` say when to `terminate`: add that key"
+        } else if self.at_exec.is_some() && self.on_command.is_some() {
+            "give only one of `at_exec` and `on_command`"
+        } else if connection_faults != usize::from(self.host.is_some()) {
+            "`host` goes with one of `refuse_connection`, `delay_connection` and `cut_connection_after`"
+        } else if self.terminate.is_some_and(Reason::precedes_start)
+            && (self.waits_for_exec() || self.at_exit)
+        {
             "this reason keeps the sandbox from starting, so no exec can trigger it: use `after`"
         } else if self
             .probability
@@ -142,7 +172,7 @@ impl Rule {
         } else if cores.is_some_and(|cores| !CORES.contains(&cores)) {
             "`cpu` is a number of cores, from 0.01 to 1024"
         } else if !acts {
-            "this rule does nothing: add terminate, limits, call, delay_start, delay_terminate or drop_stream_after"
+            "this rule does nothing: add terminate, limits, call, delay_start, delay_terminate, drop_stream_after or host"
         } else {
             return None;
         })
@@ -151,15 +181,17 @@ impl Rule {
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
-struct File<R> {
+pub(super) struct File<R> {
     #[serde(default)]
-    seed: i64,
+    pub seed: i64,
+    #[serde(default)]
+    pub skip_waits: bool,
     #[serde(default = "Vec::new")]
-    rule: Vec<R>,
+    pub rule: Vec<R>,
 }
 
-/// The seed, and each rule with a line of text that shows it.
-pub(super) fn parse(text: &str) -> Result<(i64, Vec<(Rule, String)>)> {
+/// Each rule comes with a line of text that shows it.
+pub(super) fn parse(text: &str) -> Result<File<(Rule, String)>> {
     if text.len() > MAX_FILE_BYTES {
         return Err(Error::Invalid(
             "a file of fault rules is limited to 1 MiB".into(),
@@ -185,7 +217,11 @@ pub(super) fn parse(text: &str) -> Result<(i64, Vec<(Rule, String)>)> {
                 Some(problem) => Err(at(rule.span().start, problem)),
                 None => Ok((rule.into_inner(), shown.to_string())),
             });
-    Ok((file.seed, rules.collect::<Result<_>>()?))
+    Ok(File {
+        seed: file.seed,
+        skip_waits: file.skip_waits,
+        rule: rules.collect::<Result<_>>()?,
+    })
 }
 
 fn word<'de, D: Deserializer<'de>, T: DeserializeOwned>(input: D) -> Result<Option<T>, D::Error> {
@@ -228,7 +264,9 @@ mod tests {
     fn a_file_saved_on_windows_reads_like_a_clean_one() {
         let text = "\u{feff}seed = 7\r\n\r\n[[rule]]\r\nterminate = \"Preempted\"\r\nafter = \"2S\"\r\n\
                     limits = { memory = \"1mib\", cpu = 1 }\r\n";
-        let (seed, rules) = parse(text).unwrap();
+        let File {
+            seed, rule: rules, ..
+        } = parse(text).unwrap();
         let rule = &rules[0].0;
         assert_eq!(
             (seed, rule.terminate, rule.after),
@@ -266,10 +304,14 @@ mod tests {
                 "terminate = \"start_failed\"\nat_exec = 1",
                 "line 2: this reason",
             ),
+            ("host = \"a\"", "line 2: `host`"),
+            ("refuse_connection = true", "line 2: `host`"),
+            ("delay_start = \"1s\"\nnth = 0", "line 4: invalid value"),
             ("", "line 2: this rule does nothing"),
         ] {
             let refusal = parse(&format!("seed = 1\n[[rule]]\n{body}\n"))
-                .unwrap_err()
+                .err()
+                .unwrap()
                 .to_string();
             assert!(refusal.starts_with(expected), "{refusal}");
         }
@@ -284,7 +326,7 @@ mod tests {
             value in r#""[0-9a-zA-Z*\[. -]{0,24}"|-?[0-9]{1,22}|\{\}|\PC{0,8}"#,
         ) {
             match parse(&format!("[[rule]]\nterminate = \"timeout\"\n{key} = {value}")) {
-                Ok((_, rules)) => prop_assert_eq!(rules.len(), 1),
+                Ok(file) => prop_assert_eq!(file.rule.len(), 1),
                 Err(error) => prop_assert!(error.to_string().starts_with("line ")),
             }
         }

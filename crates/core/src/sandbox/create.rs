@@ -16,7 +16,7 @@ use super::{Context, Sandbox, SandboxSpec, limits};
 use crate::apps::{App, AppState};
 use crate::clock::unix_time;
 use crate::faults::{Operation, Target};
-use crate::model::{Definition, Ending, Lifecycle, Reason};
+use crate::model::{Definition, Ending, Lifecycle, Reason, Role};
 use crate::process::Process;
 use crate::record::History;
 use crate::store::Object;
@@ -40,6 +40,7 @@ pub(super) async fn create(
     let target = Target {
         app: Some(app.title().to_owned()),
         labels: spec.labels.clone(),
+        number: None,
     };
     context.faults.fail_call(Operation::Create, &target)?;
     let is_function = spec.role.function_id().is_some();
@@ -109,7 +110,9 @@ fn admit(
     let tunnel_group = tunnel_group(table, &spec);
     let name = spec.labels.name.as_deref();
     let vacancy = table.reserve(&spec.app_id, name, &spec.role)?;
-    let plan = context.faults.at_create(target);
+    let plan = context
+        .faults
+        .at_create(target, (spec.role == Role::User).then_some(&spec.id));
     let bounds = limits::enforceable(context, limits::tightened(asked, &plan.limits))?;
     let lifetime = spec.timeout.into_iter().chain(plan.limits.timeout).min();
 
@@ -158,7 +161,9 @@ fn admit(
     let lifecycle = lifecycle.with_exit_grace(spec.exit_grace);
     let main = Process::new("main".into(), &container.argv, None, container.mask.clone());
     let recorder = Recorder::new(identity, spec.labels, history, main);
-    let sandbox = Arc::new(Sandbox::new(context, recorder, lifecycle));
+    let mut sandbox = Sandbox::new(context, recorder, lifecycle);
+    sandbox.number = plan.number;
+    let sandbox = Arc::new(sandbox);
 
     let launch = Launch {
         container,

@@ -14,7 +14,7 @@ use super::supervisor::{end_if_output_is_lost, outcome_of};
 use super::{ExecSpec, Sandbox, diagnosis};
 use crate::Result;
 use crate::clock::{Hold, fired};
-use crate::faults::Operation;
+use crate::faults::{CommandFault, Operation};
 use crate::mask::Mask;
 use crate::model::{Ending, Outcome, is_filesystem_call};
 use crate::process::{Process, Sinks};
@@ -52,10 +52,10 @@ pub(super) async fn start(sandbox: &Arc<Sandbox>, spec: ExecSpec) -> Result<Arc<
     };
     sandbox.activity.exec_began();
     let hold = context.clock.hold();
-    if let Some(number) = process.number
-        && let Some(reason) = (context.faults).at_exec(&sandbox.fault_target(), number, &spec.argv)
-    {
-        sandbox.end(Ending::injected(reason));
+    let at_exec = |number| (context.faults).at_exec(&sandbox.fault_target(), number, &spec.argv);
+    let mut fault = process.number.and_then(at_exec);
+    if let Some(fault) = fault.take_if(|fault| fault.is_immediate()) {
+        inject(sandbox, fault);
     }
     let terminal = spec.terminal.as_ref();
     let command = container.process(spec.argv, spec.workdir, terminal, variables.values);
@@ -70,6 +70,7 @@ pub(super) async fn start(sandbox: &Arc<Sandbox>, spec: ExecSpec) -> Result<Arc<
         live,
         container,
         process: process.clone(),
+        fault,
     };
     let run = async move {
         exec.run(command, sinks, spec.timeout, hold).await;
@@ -80,11 +81,19 @@ pub(super) async fn start(sandbox: &Arc<Sandbox>, spec: ExecSpec) -> Result<Arc<
     Ok(process)
 }
 
+/// Says whether the fault has ended the sandbox.
+fn inject(sandbox: &Sandbox, fault: CommandFault) -> bool {
+    !sandbox.is_ending()
+        && sandbox.context.faults.confirm(fault)
+        && sandbox.end(Ending::injected(fault.reason))
+}
+
 struct Exec {
     sandbox: Arc<Sandbox>,
     live: Arc<Live>,
     container: Arc<Container>,
     process: Arc<Process>,
+    fault: Option<CommandFault>,
 }
 
 impl Exec {
@@ -103,6 +112,7 @@ impl Exec {
         tracing::debug!("started");
         let (handle, clock) = (spawned.handle.clone(), &sandbox.context.clock);
         let deadline = timeout.map(|timeout| clock.after(timeout.saturating_add(KILL_DELAY)));
+        let fault_timer = self.fault.and_then(|fault| Some(clock.after(fault.after?)));
         drop((hold, command));
         let drained = process.connect(spawned, sinks);
         let timed_out = AtomicBool::new(false);
@@ -110,6 +120,12 @@ impl Exec {
             let outcome = match self.outcome_of(handle.wait().await) {
                 Outcome::Interrupted => Outcome::Interrupted,
                 _ if timed_out.load(Ordering::Relaxed) => Outcome::TimedOut,
+                _ if self
+                    .fault
+                    .is_some_and(|it| it.at_exit && inject(sandbox, it)) =>
+                {
+                    Outcome::Interrupted
+                }
                 outcome => outcome,
             };
             self.note_exit(outcome);
@@ -135,8 +151,17 @@ impl Exec {
             drop(hold);
             std::future::pending().await
         };
+        let timed_fault = async {
+            let hold = fired(fault_timer).await;
+            if let Some(fault) = self.fault.filter(|_| process.outcome().is_none()) {
+                inject(sandbox, fault);
+            }
+            drop(hold);
+            std::future::pending().await
+        };
         tokio::select! {
             _ = async { tokio::join!(exited, drained) } => {}
+            () = timed_fault => {}
             () = watchdog => {}
         }
     }
@@ -166,6 +191,7 @@ impl Exec {
     fn note_exit(&self, outcome: Outcome) {
         tracing::debug!(?outcome, "exited");
         let has_failed = self.process.number.is_some() && outcome.is_failure();
+        (self.sandbox.context.faults).note_exit(self.sandbox.number, || self.process.record());
         self.sandbox.activity.exec_ended();
         let recorder = &self.sandbox.recorder;
         recorder.update(|history| history.failed_commands += u64::from(has_failed));

@@ -27,6 +27,8 @@ pub struct Sandbox {
     pub id: SandboxId,
     pub created_at: f64,
     pub main: Arc<Process>,
+    /// See [`Target::number`].
+    pub(super) number: Option<u64>,
     pub(super) context: Arc<Context>,
     pub(super) recorder: Recorder,
     pub(super) state: watch::Sender<State>,
@@ -62,6 +64,7 @@ impl Sandbox {
             id: recorder.identity.id.clone(),
             created_at: recorder.identity.created_at,
             main: recorder.main.clone(),
+            number: None,
             context: context.clone(),
             space: SpoolSpace::new(context.spool_folder.clone(), limit, recorder.dirty.clone()),
             recorder,
@@ -140,6 +143,7 @@ impl Sandbox {
         Target {
             app: Some(self.definition().app_name.clone()),
             labels: self.labels(),
+            number: self.number,
         }
     }
 
@@ -196,9 +200,10 @@ impl Sandbox {
         let delay = may_be_delayed
             .then(|| self.context.faults.terminate_delay(&self.fault_target()))
             .flatten();
-        if let Some(delay) = delay.map(humantime::format_duration) {
-            self.note_fault(format!("ending drawn out for {delay}"));
+        if let Some(stated) = delay.map(|delay| humantime::format_duration(delay.0)) {
+            self.note_fault(format!("ending drawn out for {stated}"));
         }
+        let delay = delay.map(|delay| delay.1);
         self.apply(Event::Stop { ending, delay })
     }
 

@@ -4,6 +4,7 @@
 //! it. Everyone else has a [`Sandbox`], through which they ask and wait. Its phase changes only by
 //! the events of `model::Lifecycle`.
 
+mod connection_faults;
 mod container;
 mod context;
 mod create;

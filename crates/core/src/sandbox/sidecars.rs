@@ -217,6 +217,7 @@ impl<'a> Sidecars<'a> {
         let attachment = Attachment {
             egress,
             layout: Layout::Sidecar { bridge, name },
+            faults: super::connection_faults::of(self.sandbox),
             ..Attachment::default()
         };
         let container = live

@@ -161,9 +161,12 @@ impl Supervisor {
         }
         self.main = start_main(sandbox, &live.main, &sandbox.main).await?;
         if let Some(main) = self.main.clone() {
-            let owner = sandbox.clone();
+            let (owner, at_exit) = (sandbox.clone(), self.triggers.plan.at_main_exit);
             let follow = async move {
-                let outcome = outcome_of(&owner, &live, main.wait().await);
+                let mut outcome = outcome_of(&owner, &live, main.wait().await);
+                if at_exit.is_some_and(|reason| owner.end(Ending::injected(reason))) {
+                    outcome = Outcome::Interrupted;
+                }
                 owner.main.finish(outcome);
                 if outcome != Outcome::Interrupted {
                     owner.end(Ending::exit(outcome.exit_code()));
@@ -194,7 +197,7 @@ impl Supervisor {
                 Backend::Nested => Layout::Nested,
                 Backend::Container | Backend::Gvisor => Layout::Lone,
             },
-            ..Attachment::default()
+            faults: super::connection_faults::of(&self.sandbox),
         };
         let networks = &self.sandbox.context.network;
         let network = Arc::new(networks.attach(sockets, source, attachment).await?);

@@ -52,6 +52,26 @@ impl Store {
         Ok(Self(Arc::new(Mutex::new(db))))
     }
 
+    /// Blocks.
+    pub(crate) fn copy_objects_of(&self, source: &Self) -> Result<()> {
+        let (source, mut db) = (source.0.lock(), self.0.lock());
+        let (change, mut all) = (db.transaction()?, source.prepare("SELECT * FROM objects")?);
+        let columns = all.column_count();
+        let insert = format!(
+            "INSERT INTO objects VALUES ({})",
+            vec!["?"; columns].join(", ")
+        );
+        let mut rows = all.query([])?;
+        while let Some(row) = rows.next()? {
+            let values = (0..columns).map(|column| row.get::<_, rusqlite::types::Value>(column));
+            let values = values.collect::<Result<Vec<_>, _>>()?;
+            change
+                .prepare_cached(&insert)?
+                .execute(rusqlite::params_from_iter(values))?;
+        }
+        Ok(change.commit()?)
+    }
+
     /// Runs `work` off the async threads. It finishes even if the caller is cancelled.
     pub async fn call<T: Send + 'static>(
         &self,

@@ -5,6 +5,7 @@
 
 mod changes;
 mod folder;
+mod home_copy;
 mod layout;
 mod mounted;
 mod reads;
@@ -26,6 +27,7 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use tokio_util::task::TaskTracker;
 
+pub(crate) use home_copy::copy_from_home;
 pub(crate) use layout::Layout;
 pub use layout::VolumeMount;
 pub(crate) use mounted::Mounted;

@@ -106,6 +106,9 @@ impl Volumes {
             uploads.push(file.upload(parts)?);
         }
         if missing.is_empty() {
+            let used: HashSet<_> = files.iter().flat_map(NewFile::hashes).collect();
+            // The volume gets copies, so the uploads go soon after these are dropped.
+            let _claims: Vec<_> = used.into_iter().map(|it| self.0.files.claim(it)).collect();
             self.change(id, Change::Put { uploads, overwrite }).await?;
         }
         Ok(missing)

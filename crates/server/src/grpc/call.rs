@@ -82,7 +82,12 @@ struct CallInner {
     headers: HeaderMap,
     sdk: Sdk,
     warnings: Mutex<BTreeSet<String>>,
+    warned: Option<Warned>,
 }
+
+/// The texts that one connection has been sent by [`Call::warn_client_once`].
+#[derive(Clone, Default)]
+pub(crate) struct Warned(Arc<Mutex<BTreeSet<String>>>);
 
 impl Call {
     pub(super) fn new<B>(
@@ -103,6 +108,7 @@ impl Call {
             headers: request.headers().clone(),
             sdk: Sdk::of(request.headers()),
             warnings: Mutex::default(),
+            warned: request.extensions().get().cloned(),
         }))
     }
 
@@ -190,6 +196,14 @@ impl Call {
             crate::warn_once(&text);
         }
         self.0.warnings.lock().insert(text);
+    }
+
+    /// For a text that many calls have. Python forgets what it has shown whenever its warning
+    /// filters change, as they do at each import under `modal run`.
+    pub fn warn_client_once(&self, text: String) {
+        if (self.0.warned.iter()).all(|warned| warned.0.lock().insert(text.clone())) {
+            self.warn(text);
+        }
     }
 
     pub(super) fn trailers(&self) -> MetadataMap {

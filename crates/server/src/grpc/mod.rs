@@ -22,7 +22,7 @@ use tonic::{Code, Status, Streaming};
 use tracing::{Instrument, Span};
 
 pub(crate) use self::access::Access;
-pub(crate) use self::call::{Call, Caller};
+pub(crate) use self::call::{Call, Caller, Warned};
 pub(crate) use self::error::{RpcError, RpcResult};
 pub(crate) use self::method::{Method, Service};
 pub(crate) use self::table::{RequestStream, Rpcs};

@@ -164,10 +164,12 @@ async fn create(
     let sdk = call.core().functions().sdk();
     sdk.add_if_mounted(&mut spec.container).await?;
     let created = call.core().sandboxes().create(spec).await?;
-    created
-        .warnings
-        .into_iter()
-        .for_each(|warning| call.warn(warning));
+    for warning in created.warnings {
+        match created.sandbox.definition().stand_ins.contains(&warning) {
+            true => call.warn_client_once(warning),
+            false => call.warn(warning),
+        }
+    }
     Ok(created.sandbox)
 }
 

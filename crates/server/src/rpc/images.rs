@@ -82,7 +82,7 @@ async fn get_or_create(
     started
         .stand_ins
         .into_iter()
-        .for_each(|sentence| call.warn(sentence));
+        .for_each(|sentence| call.warn_client_once(sentence));
     let (result, metadata) = started.outcome.map(ending).unzip();
     Ok(ImageGetOrCreateResponse {
         image_id: started.id,

@@ -169,6 +169,10 @@ async fn follow(
                 after = entries.last().map_or(after, |last| last.number);
                 let mut batches: Vec<_> = entries
                     .iter()
+                    // A client follows its builds by another call, and would print them twice.
+                    .filter(|entry| {
+                        !filter.sandbox_id.is_empty() || !entry.origin.sandbox_id.starts_with("im-")
+                    })
                     .filter(|entry| filter.passes(entry))
                     .map(|entry| batch(entry))
                     .collect();

@@ -15,6 +15,7 @@ import rig
 from frame import Bench, Figure, Line, in_turn, milliseconds
 from rig import Rig
 from support import usage
+from support.dashboard import address, fetch
 from support.thin import CLIENT, ThinGrpc
 
 # Longer than the daemon keeps a spare thread.
@@ -110,26 +111,46 @@ def history(bench: Bench) -> Iterator[Line]:
     for each in (new, old):
         each.client = each.new_client()
         rig.start(each.client)
+    dashboard = address(old.daemon)
+    # A text that no record has makes it read them all, and every id starts with the other.
+    searches = {text: partial(_time_search, f"{dashboard}?q={text}") for text in ("absent", "sb-")}
+    for figure in in_turn(bench.size(10, quick=2), searches):
+        yield Line(
+            f"{count:,} past sandboxes: the dashboard's search for `{figure.name}`",
+            figure,
+            at_most=200,
+        )
     for work, measure in measures.items():
         rivals = {"old": partial(measure, old), NONE: partial(measure, new)}
         ours, alone = in_turn(bench.size(50, quick=5), rivals)
         yield Line(f"{count:,} past sandboxes: {work}", ours, alone, at_most=1.5)
 
 
+def _time_search(url: str) -> float:
+    statuses: list[int] = []
+    elapsed = milliseconds(lambda: statuses.append(fetch(url)[0]))
+    assert statuses == [200]
+    return elapsed
+
+
 def _multiply_record(database: Path, count: int) -> None:
     """Copies a real record under new ids: running that many would take a quarter of an hour."""
     with closing(sqlite3.connect(database, timeout=30)) as db:
         with db:
-            db.execute(
-                """
-                WITH RECURSIVE numbers(n) AS (SELECT 1 UNION SELECT n + 1 FROM numbers WHERE n < ?),
-                    model AS MATERIALIZED (SELECT * FROM records WHERE ended LIMIT 1)
-                INSERT INTO records (id, daemon, app_id, name, created_at, ended, body)
-                SELECT id || n, daemon, app_id, name, created_at - n, ended,
-                    replace(body, id, id || n)
-                FROM model, numbers
-                """,
-                [count],
-            )
+            db.execute("CREATE TEMP TABLE model AS SELECT * FROM records WHERE ended LIMIT 1")
+            db.execute("CREATE TEMP TABLE model_commands AS SELECT * FROM record_commands")
+            changed = {
+                "number": "number + n",
+                "id": "id || n",
+                "created_at": "created_at - n",
+                "body": "replace(body, id, id || n)",
+            }
+            columns = [row[1] for row in db.execute("PRAGMA table_info(records)")]
+            numbers = "WITH numbers(n) AS (SELECT 1 UNION SELECT n + 1 FROM numbers WHERE n < ?)"
+            for copy in (
+                f"records SELECT {', '.join(changed.get(it, it) for it in columns)} FROM model",
+                "record_commands SELECT record + n, position, text FROM model_commands",
+            ):
+                db.execute(f"{numbers} INSERT INTO {copy}, numbers", [count])
         assert db.execute("SELECT count(*) FROM records").fetchone()[0] > count
         db.execute("PRAGMA wal_checkpoint(TRUNCATE)")

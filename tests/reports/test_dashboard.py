@@ -1,53 +1,19 @@
 """The dashboard: its guards over plain HTTP, and its pages in headless Chromium."""
 
-import http.client
 import re
-import shutil
 import socket
-from urllib.parse import urlsplit
 
 import modal
 import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
 from support import sh, unique
+from support.dashboard import LOWEST_CONTRAST, address, fetch
 
 # Playwright's blocking interface runs an event loop, which the SDK takes for async code.
 pytestmark = pytest.mark.filterwarnings("ignore::modal.exception.AsyncUsageWarning")
 
-PATIENCE_MS = 120_000
 MARKUP = "<img src=x id=planted><script>document.title='ran'</script></pre></svg>\"'&amp;"
-
-# The lowest contrast between any text and the colour behind it, by WCAG's formula.
-LOWEST_CONTRAST = """() => {
-  const channels = (colour) => colour.match(/[\\d.]+/g).map(Number);
-  const linear = (c) => (c /= 255) <= 0.04045 ? c / 12.92 : ((c + 0.055) / 1.055) ** 2.4;
-  const light = (colour) => {
-    const [r, g, b] = channels(colour).map(linear);
-    return 0.2126 * r + 0.7152 * g + 0.0722 * b + 0.05;
-  };
-  const behind = (node) => {
-    const colour = getComputedStyle(node).backgroundColor;
-    return channels(colour)[3] === 0 ? behind(node.parentElement) : colour;
-  };
-  const written = [...document.querySelectorAll("body *")].filter((node) => node.textContent);
-  return Math.min(...written.map((node) => {
-    const ratio = light(getComputedStyle(node).color) / light(behind(node));
-    return Math.max(ratio, 1 / ratio);
-  }));
-}"""
-
-
-def address(daemon) -> str:
-    return daemon.cli("dashboard").out.strip()
-
-
-def fetch(url, method="GET", **headers):
-    parts = urlsplit(url)
-    connection = http.client.HTTPConnection(parts.netloc)
-    connection.request(method, url.removeprefix(f"http://{parts.netloc}"), headers=headers)
-    with connection.getresponse() as response:
-        return response.status, response.read().decode()
 
 
 def test_it_needs_its_own_token_and_that_opens_nothing_else(daemon, sb):
@@ -102,24 +68,6 @@ def test_older_sandboxes_are_on_a_further_page_and_live_ones_on_the_first(host):
     assert shown == [live, *(sandbox.object_id for sandbox in reversed(made))]
 
 
-@pytest.fixture
-def page():
-    """A tab that has to end with no complaint in its console, and no request to elsewhere."""
-    chromium = shutil.which("chromium")
-    assert chromium, "this test needs Chromium: run scripts/setup test-full"
-    with sync_playwright() as playwright:
-        # Nothing but the daemon's address can be reached.
-        only_loopback = "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"
-        page = playwright.chromium.launch(executable_path=chromium, args=[only_loopback]).new_page()
-        page.set_default_timeout(PATIENCE_MS)
-        expect.set_options(timeout=PATIENCE_MS)
-        complaints, loaded = [], set()
-        page.on("console", lambda message: complaints.append(message.text))
-        page.on("request", lambda request: loaded.add(request.resource_type))
-        yield page
-    assert (complaints, loaded) == ([], {"document"})
-
-
 @pytest.mark.slow
 def test_a_browser_shows_a_sandbox_live_and_then_why_it_ended(host, page):
     with socket.create_server(("127.0.0.1", 0)) as mock:
@@ -171,7 +119,7 @@ def test_markup_in_names_commands_and_output_stays_text(host, page):
 
     def shows(selector, text):
         expect(page.locator(selector).first).to_contain_text(text)
-        assert page.locator("#planted, script, img").count() == 0 and page.title() != "ran"
+        assert page.locator("#planted, main script, img").count() == 0 and page.title() != "ran"
 
     page.goto(address(daemon))
     shows("tbody", "<img src=x id=planted>")

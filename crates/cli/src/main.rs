@@ -57,7 +57,7 @@ enum Command {
     Kill(inject::Kill),
     /// Move a running daemon's clock
     Clock(inject::WithHome<inject::Clock>),
-    /// Print the dashboard's URL
+    /// Print the dashboard's URL, or with no daemon, serve the home's records
     Dashboard(options::Home),
     /// Print a completion script for a shell
     Completions { shell: clap_complete::Shell },

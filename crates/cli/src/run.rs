@@ -54,6 +54,11 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
             OWN_FAILURE
         });
     let code = args.report.conclude(&daemon, code).await;
+    if daemon.has_shown_dashboard() && !daemon.core().config().fresh {
+        tracing::info!(
+            "the link to this run ends with it; `sandlot dashboard` shows its sandboxes"
+        );
+    }
     daemon.shutdown().await;
     code.map(ExitCode::from)
 }

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::io;
 use std::net::{Ipv4Addr, SocketAddr};
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 
 use sandlot_core::{Config, Core, Error, Result};
 use tokio::net::{TcpListener, TcpSocket};
@@ -77,6 +78,7 @@ impl Daemon {
             core,
             tokens,
             rpcs: rpc::all(),
+            has_shown_dashboard: false.into(),
             closed: CancellationToken::new(),
         });
         tokio::spawn(listeners.serve(server.clone()));
@@ -108,6 +110,11 @@ impl Daemon {
     /// What has been paid to the gateway, if it has a price.
     pub fn gateway_spend(&self) -> Option<Spend> {
         self.server.payments.as_ref().map(Payments::spend)
+    }
+
+    /// Whether a client has printed an address of the dashboard.
+    pub fn has_shown_dashboard(&self) -> bool {
+        self.server.has_shown_dashboard.load(Ordering::Relaxed)
     }
 
     pub async fn shutdown(self) {

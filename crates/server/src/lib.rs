@@ -16,12 +16,14 @@ mod web;
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 
 use parking_lot::Mutex;
 use sandlot_core::Core;
 use tokio_util::sync::CancellationToken;
 
 pub use daemon::Daemon;
+pub use dashboard::serve_dashboard;
 pub use gateway::Spend;
 
 const MAX_LOGGED_WARNINGS: usize = 1000;
@@ -31,6 +33,8 @@ struct Server {
     core: Arc<Core>,
     tokens: tokens::Tokens,
     rpcs: grpc::Rpcs,
+    /// A client has followed an app's logs, and so has printed that app's address on the dashboard.
+    has_shown_dashboard: AtomicBool,
     /// With `--gateway-price`.
     payments: Option<gateway::Payments>,
     /// Cancelled last, when the daemon stops.

@@ -48,6 +48,8 @@ pub struct StateCount {
     pub count: u64,
     /// Of those, how many have failed.
     pub failed: u64,
+    /// How many have failed, were denied a connection, or ran a function that raised.
+    pub troubled: u64,
 }
 
 type Save = (Update, oneshot::Sender<Result<()>>);
@@ -156,17 +158,18 @@ impl Records {
     pub async fn count(&self, filter: RecordFilter) -> Result<Vec<StateCount>> {
         let (clause, values) = filter.to_sql();
         let query = format!(
-            "SELECT state, count(*), sum(failed) FROM records \
+            "SELECT state, count(*), sum(failed), sum(failed OR denied OR raised) FROM records \
              WHERE {clause} AND state != 'damaged' GROUP BY state ORDER BY 2 DESC, 1"
         );
         let read = move |db: &mut Connection| {
             db.prepare_cached(&query)?
                 .query_and_then(params_from_iter(values), |row| {
-                    let (state, count, failed): (_, i64, i64) = row.try_into()?;
+                    let (state, count, failed, troubled): (_, i64, i64, i64) = row.try_into()?;
                     Ok(StateCount {
                         state,
                         count: count.unsigned_abs(),
                         failed: failed.unsigned_abs(),
+                        troubled: troubled.unsigned_abs(),
                     })
                 })?
                 .collect()

@@ -98,7 +98,8 @@ async fn a_search_finds_text_anywhere_and_takes_no_wildcards() {
         [StateCount {
             state,
             count,
-            failed
+            failed,
+            troubled: count,
         }]
     );
 }

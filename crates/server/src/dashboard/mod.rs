@@ -1,82 +1,113 @@
-//! Read-only pages about the home's sandboxes. They hold no script and load nothing.
+//! Read-only pages about the home's sandboxes. They work without their script, which refreshes them.
 
 mod detail;
 mod list;
+mod output;
 mod page;
 mod plot;
+mod source;
+mod terminal;
 mod timeline;
 
-use std::collections::HashMap;
-use std::net::IpAddr;
+use std::io;
+use std::net::{IpAddr, Ipv4Addr};
 use std::sync::Arc;
 
 use axum::Router;
-use axum::extract::{Path, Query, Request, State};
+use axum::extract::{Request, State};
 use axum::middleware::{self, Next};
-use axum::response::{IntoResponse, Response};
+use axum::response::Response;
 use axum::routing::get;
 use http::StatusCode;
-use http::header::{
-    CACHE_CONTROL, CONTENT_SECURITY_POLICY, REFERRER_POLICY, X_CONTENT_TYPE_OPTIONS,
-};
 use http::uri::Authority;
-use maud::Markup;
-use sandlot_core::records::RecordFilter;
-use sandlot_core::{Error, Result};
-use serde::Deserialize;
+use sandlot_core::ids;
+use sandlot_core::records::Records;
+use tokio::net::TcpListener;
 
-use self::list::Listing;
+use self::page::Problem;
+use self::source::Source;
 use crate::Server;
 use crate::grpc::{Call, Caller};
 use crate::tokens::{Scope, header, same};
 
-const PAGE_LENGTH: u32 = 100;
-const POLICY: &str = "default-src 'none'; style-src 'unsafe-inline'; img-src data:; \
-                      base-uri 'none'; form-action 'none'; frame-ancestors 'none'";
+struct Dashboard {
+    source: Source,
+    /// The path that all pages lie beneath. It holds the token, since a browser would send a cookie
+    /// to the other ports of this host too, and so into sandboxes' tunnels.
+    root: String,
+}
 
-/// The token is in the path and not in a cookie, which a browser would also send to the other
-/// ports of this host, and so into sandboxes' tunnels.
-fn root(server: &Server) -> String {
-    format!("/dashboard/{}", server.tokens.derive(Scope::Dashboard))
+fn root(token: &str) -> String {
+    format!("/dashboard/{token}")
 }
 
 /// The address of a page. Only the daemon's owner is given one that works.
 pub(crate) fn url(call: &Call, page: &str) -> String {
-    let root = if matches!(call.caller(), Caller::Owner) {
-        root(call.server())
-    } else {
-        String::new()
+    let root = match call.caller() {
+        Caller::Owner => root(&call.server().tokens.derive(Scope::Dashboard)),
+        Caller::Container(_) => String::new(),
     };
     format!("{}{root}/{page}", call.base_url())
 }
 
-pub(crate) fn routes(server: &Arc<Server>) -> Router<Arc<Server>> {
-    Router::new()
-        .route("/dashboard/{token}", get(overview))
-        .route("/dashboard/{token}/", get(overview))
-        .route("/dashboard/{token}/apps/{app}", get(overview))
-        .route("/dashboard/{token}/sandboxes/{id}", get(sandbox))
-        .route_layer(middleware::from_fn_with_state(server.clone(), guard))
+pub(crate) fn routes(server: &Server) -> Router<Arc<Server>> {
+    router(Dashboard {
+        source: Source::Daemon(server.core.clone()),
+        root: root(&server.tokens.derive(Scope::Dashboard)),
+    })
 }
 
-async fn guard(State(server): State<Arc<Server>>, request: Request, next: Next) -> Response {
+/// Serves a home's records on loopback with no daemon. Gives the address, and the work of serving.
+pub async fn serve_dashboard(
+    records: Records,
+) -> io::Result<(String, impl Future<Output = io::Result<()>>)> {
+    let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).await?;
+    let (source, root) = (Source::Home(records), root(&ids::random(32)));
+    let url = format!("http://{}{root}/", listener.local_addr()?);
+    let routes = router(Dashboard { source, root }).fallback(no_token);
+    Ok((url, axum::serve(listener, routes).into_future()))
+}
+
+fn router<S>(dashboard: Dashboard) -> Router<S> {
+    let dashboard = Arc::new(dashboard);
+    Router::new()
+        .route("/dashboard/{token}", get(list::show))
+        .route("/dashboard/{token}/", get(list::show))
+        .route("/dashboard/{token}/apps/{app}", get(list::show))
+        .route("/dashboard/{token}/sandboxes/{id}", get(detail::show))
+        .route(
+            "/dashboard/{token}/sandboxes/{id}/output",
+            get(output::show),
+        )
+        .route("/dashboard/{token}/{*other}", get(no_page))
+        .route("/dashboard", get(no_token))
+        .route("/dashboard/", get(no_token))
+        .route("/", get(no_token))
+        .route_layer(middleware::from_fn_with_state(dashboard.clone(), guard))
+        .with_state(dashboard)
+}
+
+async fn guard(State(dashboard): State<Arc<Dashboard>>, request: Request, next: Next) -> Response {
     let token = request.uri().path().split('/').nth(2).unwrap_or_default();
-    let response = if !is_addressed_directly(&request) {
+    if !is_addressed_directly(&request) {
         let text = "Open the dashboard by the daemon's IP address, or as localhost.";
-        page::problem(StatusCode::FORBIDDEN, text)
-    } else if !same(token, &server.tokens.derive(Scope::Dashboard)) {
-        let text = "This address has the wrong token. `sandlot dashboard` prints the right one.";
-        page::problem(StatusCode::UNAUTHORIZED, text)
-    } else {
-        next.run(request).await
-    };
-    let headers = [
-        (CONTENT_SECURITY_POLICY, POLICY),
-        (REFERRER_POLICY, "no-referrer"),
-        (CACHE_CONTROL, "no-store"),
-        (X_CONTENT_TYPE_OPTIONS, "nosniff"),
-    ];
-    (headers, response).into_response()
+        return Problem::new(StatusCode::FORBIDDEN, text).render(None);
+    }
+    if !same(&root(token), &dashboard.root) {
+        return no_token().await;
+    }
+    next.run(request).await
+}
+
+async fn no_token() -> Response {
+    let text = "This is sandlot, but the address has no valid token: each daemon has its own. \
+                Run `sandlot dashboard` to get the right address.";
+    Problem::new(StatusCode::UNAUTHORIZED, text).render(None)
+}
+
+async fn no_page(State(dashboard): State<Arc<Dashboard>>) -> Response {
+    Problem::new(StatusCode::NOT_FOUND, "The dashboard has no such page.")
+        .render(Some(&dashboard.root))
 }
 
 /// Any other name could be a stranger's, made to resolve to this machine.
@@ -89,75 +120,4 @@ fn is_addressed_directly(request: &Request) -> bool {
         let host = authority.host().trim_matches(['[', ']']);
         host.eq_ignore_ascii_case("localhost") || host.parse::<IpAddr>().is_ok()
     })
-}
-
-#[derive(Deserialize)]
-struct Paging {
-    before: Option<f64>,
-}
-
-async fn overview(
-    State(server): State<Arc<Server>>,
-    Path(mut parts): Path<HashMap<String, String>>,
-    Query(Paging { before }): Query<Paging>,
-) -> Response {
-    let listing = listing(&server, parts.remove("app"), before).await;
-    answer(listing.map(|listing| list::page(&root(&server), &listing)))
-}
-
-async fn listing(server: &Server, app_id: Option<String>, before: Option<f64>) -> Result<Listing> {
-    let core = &server.core;
-    let app = match &app_id {
-        Some(id) => Some(core.apps().get(id).await?.title().to_owned()),
-        None => None,
-    };
-    let filter = RecordFilter {
-        app_id: app_id.map(Into::into),
-        created_before: before,
-        limit: Some(PAGE_LENGTH),
-        ..RecordFilter::default()
-    };
-    let page = core.sandboxes().search(filter.clone()).await?;
-    let (mut ended, older) = (page.records, page.next);
-    // One that has run for long belongs on the first page too.
-    let mut live = match before {
-        Some(_) => Vec::new(),
-        None => {
-            let filter = RecordFilter {
-                running_only: true,
-                limit: None,
-                ..filter
-            };
-            core.sandboxes().search(filter).await?.records
-        }
-    };
-    live.retain(|record| record.status.result().is_none());
-    ended.retain(|record| record.status.result().is_some());
-    Ok(Listing {
-        app,
-        live: before.is_none().then_some(live),
-        ended,
-        older,
-    })
-}
-
-async fn sandbox(
-    State(server): State<Arc<Server>>,
-    Path((_, id)): Path<(String, String)>,
-) -> Response {
-    let page = async {
-        Ok(detail::page(
-            &root(&server),
-            &server.core.sandboxes().record(&id).await?,
-        ))
-    };
-    answer(page.await)
-}
-
-fn answer(page: Result<Markup>) -> Response {
-    match page {
-        Ok(page) => page.into_response(),
-        Err(Error::NotFound(text)) => page::problem(StatusCode::NOT_FOUND, &text),
-        Err(error) => page::problem(StatusCode::INTERNAL_SERVER_ERROR, &error.to_string()),
-    }
 }

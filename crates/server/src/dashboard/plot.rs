@@ -82,6 +82,12 @@ fn samples(record: &Record) -> Vec<Sample> {
     [start].into_iter().chain(measured).chain(now).collect()
 }
 
+/// To half of a power of two, which makes a round figure of bytes and of cores alike.
+fn round_up(value: f64) -> f64 {
+    let step = value.log2().floor().exp2() / 2.0;
+    (value / step).ceil() * step
+}
+
 impl Plot {
     fn draw(&self, record: &Record) -> Markup {
         let marks = self.marks.iter();
@@ -90,7 +96,7 @@ impl Plot {
             .collect();
         let values = self.points.iter().map(|(_, value)| *value);
         let values = values.chain(marks.iter().map(|(_, value)| *value));
-        let top = values.fold(f64::MIN_POSITIVE, f64::max) * HEADROOM;
+        let top = round_up(values.fold(f64::MIN_POSITIVE, f64::max) * HEADROOM);
         let duration = record.duration().max(f64::EPSILON);
         let x = |at: f64| (at - record.created_at) / duration * WIDTH;
         let y = |value: f64| HEIGHT * (1.0 - value / top);
@@ -104,15 +110,18 @@ impl Plot {
         html! {
             figure.card {
                 figcaption { b { (self.title) } span.quiet { (self.summary) } }
-                svg viewBox={ "0 0 " (WIDTH) " " (HEIGHT) } preserveAspectRatio="none"
-                    role="img" aria-label={ (self.title) " over time" } {
-                    polyline.used points=(outline) {}
-                    @for (class, value) in &marks {
-                        @let level = format!("{:.1}", y(*value));
-                        line.(class) x1="0" x2=(WIDTH) y1=(level) y2=(level) {}
+                div.chart {
+                    div.scale.quiet { span { ((self.show)(top)) } span { ((self.show)(top / 2.0)) } span { "0" } }
+                    svg viewBox={ "0 0 " (WIDTH) " " (HEIGHT) } preserveAspectRatio="none"
+                        role="img" aria-label={ (self.title) " over time" } {
+                        polyline.used points=(outline) {}
+                        @for (class, value) in &marks {
+                            @let level = format!("{:.1}", y(*value));
+                            line.(class) x1="0" x2=(WIDTH) y1=(level) y2=(level) {}
+                        }
                     }
+                    div.axis.quiet { span { "0" } span { (span(duration)) } }
                 }
-                div.axis.quiet { span { "0" } span { (span(duration)) } }
                 ul.legend {
                     @for (class, value) in &marks { li.(class) { (class) " " ((self.show)(*value)) } }
                 }

@@ -1,94 +1,162 @@
-//! A sandbox's commands and connections, in the order of their starts.
+//! A sandbox's processes and connections, in the order of their starts.
 
 use maud::{Markup, html};
-use sandlot_core::model::Outcome;
-use sandlot_core::record::{Attempt, OutputRecord, ProcessRecord, Record};
+use sandlot_core::model::{Ending, Outcome, Reason, Source};
+use sandlot_core::record::{Attempt, ProcessRecord, Record};
 use sandlot_core::report::first_at;
-use sandlot_core::report::words::{self, size, span};
+use sandlot_core::report::words::{self, span, visible};
+
+use super::output::{self, Excerpts};
 
 const COMMAND_LENGTH: usize = 2000;
 
 struct Event {
+    /// Stays the same from one refresh to the next.
+    id: String,
     from: f64,
     to: f64,
     tone: &'static str,
     verdict: String,
     what: Markup,
-    output: Markup,
+    details: Markup,
 }
 
-pub(super) fn render(record: &Record) -> Markup {
+pub(super) fn render(record: &Record, excerpts: &Excerpts) -> Markup {
     let duration = record.duration().max(f64::EPSILON);
-    let end = record.created_at + duration;
-    let main = Some(&record.main).filter(|main| !main.argv.is_empty());
-    let mut events: Vec<_> = (main.map(|main| command(main, "main", end)).into_iter())
-        .chain(record.commands().map(|exec| command(exec, "exec", end)))
+    let has_run = |(source, process): &(Source, &ProcessRecord)| {
+        *source != Source::Main || !process.argv.is_empty()
+    };
+    let processes = record.processes().filter(has_run);
+    let mut events: Vec<_> = (processes.map(|(source, it)| process(record, &source, it, excerpts)))
         .chain(record.history.connections.iter().map(connection))
         .collect();
     if events.is_empty() {
         return html! { p.quiet { "No commands and no connections." } };
     }
     events.sort_by(|a, b| a.from.total_cmp(&b.from));
-    let percent = |seconds: f64| (100.0 * seconds / duration).clamp(0.0, 100.0);
+    let percent = |seconds: f64| format!("{:.2}%", (100.0 * seconds / duration).clamp(0.0, 100.0));
+    let omitted = (record.history.command_count).saturating_sub(record.commands().count() as u64);
     html! {
-        @if record.execs_omitted() > 0 {
-            p.quiet { (record.execs_omitted()) " earlier execs are no longer on record." }
+        @if omitted > 0 {
+            p.quiet {
+                (omitted) " earlier commands are no longer listed. "
+                code { "sandlot logs " (record.id) } " has their output."
+            }
         }
-        ol.card {
+        ol.card #events {
             @for event in events {
                 @let since = event.from - record.created_at;
-                @let (left, width) = (percent(since), percent(event.to - event.from));
-                li.(event.tone) {
+                li.(event.tone) #(event.id) {
                     span.quiet.number { "+" (span(since)) }
                     span.what { (event.what) }
                     span.verdict { (event.verdict) }
-                    span.track { span style=(format!("left:{left:.2}%;width:{width:.2}%")) {} }
-                    (event.output)
+                    svg.track aria-hidden="true" {
+                        line x1=(percent(since)) x2=(percent(event.to - record.created_at)) y1="50%" y2="50%" {}
+                    }
+                    (event.details)
                 }
             }
         }
     }
 }
 
-fn command(process: &ProcessRecord, kind: &str, end: f64) -> Event {
+fn process(
+    record: &Record,
+    source: &Source,
+    process: &ProcessRecord,
+    excerpts: &Excerpts,
+) -> Event {
+    let sidecar = (record.sidecars.iter()).find(|it| Source::Sidecar(it.id.clone()) == *source);
+    let ending = sidecar.map_or(&record.status, |it| &it.status).result();
+    let (tone, verdict) = judge(record, source, process, ending);
     Event {
+        id: format!("process-{}", output::name(source)),
         from: process.received_at,
-        to: process.finished_at.unwrap_or(end),
-        tone: match process.outcome {
-            None => "live",
-            Some(Outcome::Code(0)) => "good",
-            Some(_) => "bad",
-        },
-        verdict: words::outcome(process),
+        to: (process.finished_at).unwrap_or(record.created_at + record.duration()),
+        tone,
+        verdict,
         what: html! {
-            span.quiet { (kind) " " }
-            code { (words::brief(&words::command(process), COMMAND_LENGTH)) }
+            span.quiet {
+                @match source {
+                    Source::Main => "main ",
+                    Source::Sidecar(_) => "sidecar ",
+                    Source::Command(number) => { "exec " (number) " " },
+                }
+            }
+            code { (command(process)) }
         },
-        output: html! { (output("stdout", &process.stdout)) (output("stderr", &process.stderr)) },
+        details: html! {
+            @if let Some(ending) = sidecar.and(ending).filter(|it| it.reason.is_error()) {
+                p.note { (visible(&ending.to_string().replacen("The sandbox", "The sidecar", 1))) }
+            }
+            @if process.ran_out_of_memory { p.note { b { "This is the one that ran out of memory." } } }
+            @if process.has_held_stream() {
+                p.note { "A process that it started kept its output open, so read() had to wait." }
+            }
+            (tree(record, process))
+            (excerpts.of(source))
+        },
     }
 }
 
-fn output(name: &str, output: &OutputRecord) -> Markup {
+/// A process's tone and verdict, given the ending of its container.
+fn judge(
+    record: &Record,
+    source: &Source,
+    process: &ProcessRecord,
+    ending: Option<&Ending>,
+) -> (&'static str, String) {
+    let was_stopped = ending.is_some_and(|it| !it.reason.is_error() && it.reason != Reason::Exited);
+    let tone = match process.outcome {
+        None => "live",
+        Some(Outcome::Code(0)) => "good",
+        Some(_) if was_stopped && !matches!(source, Source::Command(_)) => {
+            return ("plain", "stopped".into());
+        }
+        Some(Outcome::Interrupted) if process.ran_out_of_memory => {
+            return ("bad", "cut off".into());
+        }
+        Some(Outcome::Interrupted) if !ending.is_some_and(|it| it.reason.is_error()) => "plain",
+        Some(Outcome::Interrupted) if record.processes().any(|it| it.1.ran_out_of_memory) => {
+            "plain"
+        }
+        Some(_) => "bad",
+    };
+    (tone, words::outcome(process))
+}
+
+/// What a command that timed out, was cut off or left a child behind was waiting for.
+fn tree(record: &Record, process: &ProcessRecord) -> Markup {
+    let was_for_memory = record.status.result().is_some_and(|it| it.reason.is_for_memory());
     html! {
-        @if !output.end.is_empty() {
-            div.output {
-                span.quiet {
-                    (name)
-                    @if output.bytes > output.end.len() as u64 { ", the end of " (size(output.bytes)) }
+        @if process.number.is_some() && process.outcome.is_some() && !was_for_memory && !process.tree.is_empty() {
+            div.tree {
+                @for entry in &process.tree {
+                    div {
+                        code { ("  ".repeat(entry.depth.min(10))) (words::brief(&entry.command, 100)) }
+                        @if let Some(waiting) = &entry.waiting { " " (visible(&words::waiting(record, waiting))) }
+                    }
                 }
-                pre { (words::lines(&output.end).join("\n")) }
             }
         }
     }
+}
+
+/// With its own line breaks, so that a script can be read.
+fn command(process: &ProcessRecord) -> String {
+    let command = words::command(process);
+    let mut shown = words::lines(&format!("{command:.COMMAND_LENGTH$}")).join("\n");
+    shown.extend(command.chars().nth(COMMAND_LENGTH).map(|_| '…'));
+    shown
 }
 
 fn connection(attempt: &Attempt) -> Event {
-    let (tone, verdict) = if attempt.allowed {
-        ("good", "allowed")
-    } else {
-        ("bad", "denied")
+    let (tone, verdict) = match attempt.allowed {
+        true => ("good", "allowed"),
+        false => ("bad", "denied"),
     };
     Event {
+        id: format!("{verdict}-{}-{}", first_at(attempt), attempt.port),
         from: first_at(attempt),
         to: first_at(attempt),
         tone,
@@ -98,9 +166,9 @@ fn connection(attempt: &Attempt) -> Event {
         },
         what: html! {
             span.quiet { "connect " }
-            code { (words::visible(&words::destination(attempt))) }
-            span.quiet { " " (words::visible(&attempt.rule)) }
+            code { (visible(&words::destination(attempt))) }
+            span.quiet { " " (visible(&attempt.rule)) }
         },
-        output: html! {},
+        details: html! {},
     }
 }

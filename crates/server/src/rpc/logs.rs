@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 
 use futures::{Stream, StreamExt, TryStreamExt, stream};
 use sandlot_core::Core;
@@ -144,6 +145,9 @@ async fn follow(
     call: Call,
     request: AppGetLogsRequest,
 ) -> RpcResult<impl Stream<Item = RpcResult<TaskLogsBatch>>> {
+    call.server()
+        .has_shown_dashboard
+        .store(true, Ordering::Relaxed);
     let filter = Arc::new(filter!(request, file_descriptor));
     let after = decode::entry_id(&request.last_entry_id);
     let deadline = Instant::now() + decode::poll_time(request.timeout);

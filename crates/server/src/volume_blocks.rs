@@ -45,6 +45,6 @@ async fn download(
     // The SDK pads a short block with zeros, so the length must show that one was cut off.
     let length = [(CONTENT_LENGTH, block.length)];
     let kind = [(CONTENT_TYPE, "application/octet-stream")];
-    let content = server.core.volumes().read_block(block).await?;
+    let content = server.core.volumes().reads().read_block(block).await?;
     Ok((length, kind, Body::from_stream(content)).into_response())
 }

@@ -9,9 +9,9 @@ use crate::Result;
 
 /// The daemon's catalog must be a copy of the home's already.
 pub(crate) async fn copy_from_home(volumes: &Volumes) -> Result<()> {
-    let shared = &volumes.0;
-    for volume in shared.catalog.all().await? {
-        let source = Folder::at(shared.home.join("volumes").join(&volume.id));
+    let storage = &volumes.storage;
+    for volume in storage.catalog.all().await? {
+        let source = Folder::at(volumes.home.join("volumes").join(&volume.id));
         if volume.name.is_none() {
             continue;
         }
@@ -19,7 +19,7 @@ pub(crate) async fn copy_from_home(volumes: &Volumes) -> Result<()> {
         if head.name.is_empty() {
             continue;
         }
-        let folder = volumes.folder(&volume.id);
+        let folder = storage.folder(&volume.id);
         let (lock, layers) = (folder.lock().await?, folder.head().await?.tree.folder);
         for (layer, path) in head.tree.layers.iter().zip(head.tree.paths()) {
             let target = Target {
@@ -31,11 +31,7 @@ pub(crate) async fn copy_from_home(volumes: &Volumes) -> Result<()> {
                 layer: path,
                 target,
             };
-            (shared
-                .runtime
-                .tree_jobs()
-                .run::<Usage>(&request, None, None))
-            .await?;
+            storage.jobs.run::<Usage>(&request, None, None).await?;
         }
         let copy = NewGeneration {
             name: head.name.clone(),

@@ -3,41 +3,40 @@
 //! A volume is a series of generations that never change. A container mounts an overlay on one, a
 //! commit makes the next, and a reload mounts the newest. All work on the files is a tree job.
 
-mod changes;
 mod folder;
 mod home_copy;
 mod layout;
 mod mounted;
 mod reads;
-mod tidy;
-mod uploads;
+mod storage;
+mod sweeper;
+mod writes;
 
-use std::collections::HashSet;
-use std::os::fd::OwnedFd;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
-use parking_lot::Mutex;
 use sandlot_content::Uploads;
 use sandlot_home::{DaemonDir, Durability, Heartbeats};
 use sandlot_runtime::Runtime;
-use sandlot_tree::volume::{Job, Tree};
-use sandlot_tree::{FailureKind, Request};
-use serde::de::DeserializeOwned;
+use sandlot_tree::FailureKind;
 use serde::{Deserialize, Serialize};
-use tokio_util::task::TaskTracker;
 
 pub(crate) use home_copy::copy_from_home;
 pub(crate) use layout::Layout;
 pub use layout::VolumeMount;
 pub(crate) use mounted::Mounted;
-pub use reads::{Block, Download};
+pub use reads::{Block, Download, Reads};
 pub use sandlot_tree::volume::{EntryKind, Listed};
-pub use uploads::{Content, NewFile};
+pub use writes::{Content, NewFile, Writes};
 
 use crate::store::{Catalog, Creation, Kind, Object, Page, Store};
 use crate::{Config, Error, Result, ids};
-use folder::Folder;
+use storage::Storage;
+use sweeper::Sweeper;
+
+/// The SDKs send a heartbeat every five minutes.
+const EPHEMERAL_SILENCE: Duration = Duration::from_secs(15 * 60);
 
 /// The SDKs choose their calls by it. Both are stored alike.
 #[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
@@ -72,25 +71,12 @@ impl Kind for Volume {
 }
 
 #[derive(Clone)]
-pub struct Volumes(Arc<Shared>);
-
-struct Shared {
-    catalog: Catalog<Volume>,
-    runtime: Runtime,
-    files: Uploads,
+pub struct Volumes {
+    storage: Arc<Storage>,
+    reads: Reads,
+    writes: Writes,
     home: PathBuf,
     daemon: String,
-    /// Holds a folder for each volume that has been written to.
-    root: PathBuf,
-    scratch: PathBuf,
-    /// Volatile under `--fresh`.
-    durability: Durability,
-    heartbeats: Heartbeats,
-    pins: reads::Pins,
-    /// The volumes in which this daemon may have been the last to hold an old generation.
-    used: Mutex<HashSet<String>>,
-    /// Commits and sweeps, which outlive their callers.
-    tasks: TaskTracker,
 }
 
 impl Volumes {
@@ -99,32 +85,53 @@ impl Volumes {
         dir: &DaemonDir,
         store: Store,
         runtime: Runtime,
-        files: Uploads,
+        uploads: Uploads,
     ) -> Result<Self> {
         let absolute = |path: &Path| {
             std::path::absolute(path.join("volumes")).map_err(Error::during("finding the home"))
         };
         let scratch = absolute(&dir.path)?;
-        Ok(Self(Arc::new(Shared {
-            catalog: Catalog::new(store),
-            runtime,
-            files,
+        let (root, durability) = match config.fresh {
+            true => (scratch.join("fresh"), Durability::Volatile),
+            false => (absolute(&config.home)?, Durability::Durable),
+        };
+        let (catalog, jobs) = (Catalog::new(store), runtime.tree_jobs().clone());
+        let sweeper = Sweeper::new(catalog.clone(), jobs.clone(), root.clone(), durability);
+        let storage = Arc::new(Storage {
+            catalog,
+            heartbeats: Heartbeats::new(EPHEMERAL_SILENCE),
+            jobs,
+            sweeper: Arc::new(sweeper),
+            root,
+            scratch,
+            durability,
+        });
+        Ok(Self {
+            reads: Reads {
+                storage: storage.clone(),
+                pins: Arc::default(),
+            },
+            writes: Writes {
+                storage: storage.clone(),
+                uploads,
+            },
+            storage,
             home: config.home.clone(),
             daemon: dir.id.clone(),
-            root: match config.fresh {
-                true => scratch.join("fresh"),
-                false => absolute(&config.home)?,
-            },
-            scratch,
-            durability: match config.fresh {
-                true => Durability::Volatile,
-                false => Durability::Durable,
-            },
-            heartbeats: Heartbeats::new(tidy::EPHEMERAL_SILENCE),
-            pins: reads::Pins::default(),
-            used: Mutex::default(),
-            tasks: TaskTracker::new(),
-        })))
+        })
+    }
+
+    pub fn reads(&self) -> &Reads {
+        &self.reads
+    }
+
+    pub fn writes(&self) -> &Writes {
+        &self.writes
+    }
+
+    /// Fixes what a container will see: the state last committed.
+    pub(crate) async fn mount(&self, layout: &Layout) -> Result<Mounted> {
+        Mounted::new(&self.storage, layout).await
     }
 
     /// `version` is that of a new volume. An existing one keeps its own.
@@ -139,7 +146,7 @@ impl Volumes {
             let problem = "A Volume cannot be created over another. Delete the old one first.";
             return Err(Error::Invalid(problem.into()));
         }
-        let (catalog, volume) = (&self.0.catalog, Volume::named(version));
+        let (catalog, volume) = (&self.storage.catalog, Volume::named(version));
         catalog
             .get_or_create(environment, name, creation, volume)
             .await
@@ -147,28 +154,25 @@ impl Volumes {
 
     pub async fn ephemeral(&self, environment: &str, version: Version) -> Result<Object<Volume>> {
         let volume = Volume {
-            daemon: Some(self.0.daemon.clone()),
+            daemon: Some(self.daemon.clone()),
             ..Volume::named(version)
         };
         let volume = Object::new(environment, None, volume);
-        self.0.heartbeats.track(&volume.id);
-        self.0.catalog.put(volume).await
+        self.storage.heartbeats.track(&volume.id);
+        self.storage.catalog.put(volume).await
     }
 
     /// Keeps an ephemeral volume.
     pub fn heartbeat(&self, id: &str) {
-        self.0.heartbeats.beat(id);
+        self.storage.heartbeats.beat(id);
     }
 
     pub async fn get(&self, id: &str) -> Result<Object<Volume>> {
-        self.heartbeat(id);
-        let volume = self.0.catalog.get(id).await?;
-        check_exists(&volume)?;
-        Ok(volume)
+        self.storage.get(id).await
     }
 
     pub async fn list(&self, environment: &str, page: Page) -> Result<Vec<Object<Volume>>> {
-        self.0.catalog.list(environment, page).await
+        self.storage.catalog.list(environment, page).await
     }
 
     pub async fn rename(&self, id: &str, name: String) -> Result<()> {
@@ -178,7 +182,7 @@ impl Volumes {
             let refusal = || Error::Invalid("An ephemeral Volume cannot be named.".into());
             volume.name.replace(name).map(drop).ok_or_else(refusal)
         };
-        self.0.catalog.update(id, rename).await.map(drop)
+        self.storage.catalog.update(id, rename).await.map(drop)
     }
 
     /// Containers that have it mounted keep their view, and their writes go nowhere.
@@ -188,29 +192,41 @@ impl Volumes {
             (volume.name, volume.body.is_deleted) = (None, true);
             Ok(())
         };
-        let volume = self.0.catalog.update(id, record_deletion).await?;
-        self.0.heartbeats.forget(id);
-        self.sweep_later(volume.id);
+        let volume = self.storage.catalog.update(id, record_deletion).await?;
+        self.storage.heartbeats.forget(id);
+        self.storage.sweeper.sweep_later(volume.id);
         Ok(())
     }
 
-    /// `id` becomes a file name, so it must come from the catalog or from the disk.
-    fn folder(&self, id: &str) -> Folder {
-        Folder::at(self.0.root.join(id))
+    /// Also clears what dead daemons have left.
+    pub(crate) async fn tidy(&self) -> Result<()> {
+        self.reads.pins.expire(Instant::now());
+        let (heartbeats, mut deleted) = (&self.storage.heartbeats, Vec::new());
+        for Object { id, body, .. } in self.storage.catalog.all().await? {
+            if body.is_deleted {
+                deleted.push(id);
+            } else if (body.daemon).is_some_and(|by| heartbeats.is_abandoned(&id, &by, &self.home))
+            {
+                // Another daemon may have been quicker.
+                _ = self.delete(&id).await;
+            }
+        }
+        self.storage.sweeper.sweep_all(deleted).await
     }
 
-    async fn job<A: DeserializeOwned>(
-        &self,
-        tree: Tree,
-        job: Job,
-        stdout: Option<OwnedFd>,
-    ) -> Result<A> {
-        let request = Request::Volume { tree, job };
-        let answer = self.0.runtime.tree_jobs().run(&request, None, stdout).await;
-        answer.map_err(|error| match error {
-            sandlot_runtime::Error::Tree(failure) => failure.into(),
-            other => other.into(),
-        })
+    /// Call it once no container is left.
+    pub(crate) async fn shutdown(&self) {
+        let sweeper = &self.storage.sweeper;
+        if self.storage.durability == Durability::Durable {
+            self.reads.pins.clear();
+            for id in self.storage.heartbeats.take_all() {
+                // One that is left goes when the next daemon finds this one dead.
+                _ = self.delete(&id).await;
+            }
+            sweeper.sweep_used();
+        }
+        sweeper.tasks.close();
+        sweeper.tasks.wait().await;
     }
 }
 

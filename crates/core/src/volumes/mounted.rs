@@ -13,7 +13,8 @@ use tokio::sync::watch::Receiver;
 use tokio::time::{sleep, timeout};
 
 use super::folder::Generation;
-use super::{Layout, Version, VolumeMount, Volumes};
+use super::storage::Storage;
+use super::{Layout, Version, VolumeMount};
 use crate::{Error, Result};
 
 const BACKGROUND_PAUSE: Duration = Duration::from_secs(2);
@@ -31,7 +32,7 @@ const NEXT_LEDGER: &str = "next-ledger";
 
 /// All of one container's volumes.
 pub(crate) struct Mounted {
-    volumes: Volumes,
+    storage: Arc<Storage>,
     /// As the container starts with them.
     first: Vec<Mount>,
     /// A mount inside another comes after it.
@@ -40,7 +41,7 @@ pub(crate) struct Mounted {
 
 /// One volume at one path of a container.
 struct MountedVolume {
-    volumes: Volumes,
+    storage: Arc<Storage>,
     spec: VolumeMount,
     view: View,
     state: Attachment,
@@ -71,47 +72,28 @@ enum Occasion {
     Background,
 }
 
-impl Volumes {
-    /// Fixes what a container will see: the state last committed.
-    pub(crate) async fn mount(&self, layout: &Layout) -> Result<Mounted> {
+impl Mounted {
+    pub(super) async fn new(storage: &Arc<Storage>, layout: &Layout) -> Result<Mounted> {
         let mut mounts = Vec::new();
         for spec in layout.mounts.iter().cloned() {
             mounts.push(MountedVolume {
-                volumes: self.clone(),
-                view: self.view(&spec).await?,
+                storage: storage.clone(),
+                view: View::newest(storage, &spec).await?,
                 refuses_hard_links: layout.is_strict
-                    && self.get(&spec.volume_id).await?.body.version == Version::V1,
+                    && storage.get(&spec.volume_id).await?.body.version == Version::V1,
                 spec,
                 state: Attachment::Attached,
                 scratch: None,
                 warned_of_depth: false,
             });
         }
-        Ok(Mounted {
-            volumes: self.clone(),
+        Ok(Self {
+            storage: storage.clone(),
             first: mounts.iter().map(MountedVolume::overlay).collect(),
             mounts: Arc::new(Mutex::new(mounts)),
         })
     }
 
-    async fn view(&self, spec: &VolumeMount) -> Result<View> {
-        let head = self.head(&spec.volume_id).await?;
-        self.0.used.lock().insert(spec.volume_id.clone());
-        let layers = match spec.sub_path.clone() {
-            Some(path) => {
-                self.job(head.tree.clone(), Job::Narrow { path }, None)
-                    .await?
-            }
-            None => head.tree.paths(),
-        };
-        Ok(View {
-            layers,
-            _generation: head,
-        })
-    }
-}
-
-impl Mounted {
     pub fn mounts(&self) -> Vec<Mount> {
         self.first.clone()
     }
@@ -151,7 +133,7 @@ impl Mounted {
             sleep(pause - SETTLING_TIME).await;
             while !is_failing && timeout(HEARTBEAT_PAUSE, has_run.changed()).await.is_err() {
                 for mount in self.mounts.lock().await.iter() {
-                    self.volumes.heartbeat(&mount.spec.volume_id);
+                    self.storage.heartbeats.beat(&mount.spec.volume_id);
                 }
             }
             sleep(SETTLING_TIME).await;
@@ -174,7 +156,7 @@ impl Mounted {
         self.exclusively(|mut mounts| async move {
             let mut outcome = Ok(Duration::ZERO);
             for mount in mounts.iter_mut() {
-                mount.volumes.heartbeat(&mount.spec.volume_id);
+                mount.storage.heartbeats.beat(&mount.spec.volume_id);
                 if occasion == Occasion::Background && !mount.spec.background_commits {
                     continue;
                 }
@@ -196,7 +178,7 @@ impl Mounted {
         F: Future<Output = Result<T>> + Send + 'static,
     {
         let mounts = self.mounts.clone().lock_owned().await;
-        self.volumes.0.tasks.spawn(work(mounts)).await?
+        self.storage.sweeper.tasks.spawn(work(mounts)).await?
     }
 }
 
@@ -227,7 +209,7 @@ async fn reload(
     // While all is still mounted, so that a failure changes nothing and the gap below is short.
     for &index in &chosen {
         let mount = &mut mounts[index];
-        mount.volumes.get(&mount.spec.volume_id).await?;
+        mount.storage.get(&mount.spec.volume_id).await?;
         mount.commit(container).await?;
     }
     let mut outcome = Ok(());
@@ -243,6 +225,25 @@ async fn reload(
         }
     }
     outcome
+}
+
+impl View {
+    async fn newest(storage: &Storage, spec: &VolumeMount) -> Result<Self> {
+        let head = storage.head(&spec.volume_id).await?;
+        storage.sweeper.note_use(&spec.volume_id);
+        let layers = match spec.sub_path.clone() {
+            Some(path) => {
+                storage
+                    .job(head.tree.clone(), Job::Narrow { path }, None)
+                    .await?
+            }
+            None => head.tree.paths(),
+        };
+        Ok(Self {
+            layers,
+            _generation: head,
+        })
+    }
 }
 
 impl MountedVolume {
@@ -280,7 +281,7 @@ impl MountedVolume {
             is_mounted,
         };
         let changed = self
-            .volumes
+            .storage
             .change(&self.spec.volume_id, Change::Upper(upper))
             .await?;
         if !is_mounted {
@@ -298,13 +299,13 @@ impl MountedVolume {
     }
 
     async fn is_of_deleted_volume(&self) -> bool {
-        let found = self.volumes.get(&self.spec.volume_id).await;
+        let found = self.storage.get(&self.spec.volume_id).await;
         matches!(found, Err(Error::NotFound(_)))
     }
 
     fn scratch(&mut self) -> Result<PathBuf> {
         let made = self.scratch.take().map(Ok).unwrap_or_else(|| {
-            let parent = &self.volumes.0.scratch;
+            let parent = &self.storage.scratch;
             std::fs::create_dir_all(parent).and_then(|()| TempDir::new_in(parent))
         });
         let made = made.map_err(Error::during("making a scratch folder"))?;
@@ -332,7 +333,7 @@ impl MountedVolume {
     async fn attach_newest(&mut self, container: &Container) -> Result<()> {
         self.commit(container).await?;
         self.state = Attachment::Consumed;
-        (self.view, self.scratch) = (self.volumes.view(&self.spec).await?, None);
+        (self.view, self.scratch) = (View::newest(&self.storage, &self.spec).await?, None);
         container.mount(self.overlay()).await?;
         self.state = Attachment::Attached;
         Ok(())

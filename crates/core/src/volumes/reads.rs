@@ -1,6 +1,7 @@
 //! Listings and downloads, streamed from a tree job through a pipe.
 
 use std::collections::HashMap;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
@@ -12,9 +13,9 @@ use serde::{Deserialize, Serialize};
 use tokio::net::unix::pipe;
 use tokio_util::io::ReaderStream;
 
-use super::Volumes;
 use super::folder::Generation;
-use super::uploads::BLOCK_BYTES;
+use super::storage::Storage;
+use super::writes::BLOCK_BYTES;
 use crate::{Error, Result};
 
 const CHUNK_BYTES: usize = 256 << 10;
@@ -86,7 +87,13 @@ impl Pins {
     }
 }
 
-impl Volumes {
+#[derive(Clone)]
+pub struct Reads {
+    pub(super) storage: Arc<Storage>,
+    pub(super) pins: Arc<Pins>,
+}
+
+impl Reads {
     /// What is in a directory, in order, or else the one thing at `path`.
     pub async fn list_files(
         &self,
@@ -94,7 +101,11 @@ impl Volumes {
         path: String,
         recursive: bool,
     ) -> Result<BoxStream<'static, Result<Vec<Listed>>>> {
-        let output = self.output_of(self.head(id).await?, Job::List { path, recursive }, || ())?;
+        let output = self.output_of(
+            self.storage.head(id).await?,
+            Job::List { path, recursive },
+            || (),
+        )?;
         let mut unparsed = Vec::new();
         let parse = move |chunk: Result<Bytes>| {
             unparsed.extend_from_slice(&chunk?);
@@ -118,9 +129,9 @@ impl Volumes {
         start: u64,
         length: Option<u64>,
     ) -> Result<Download> {
-        let head = self.head(id).await?;
+        let head = self.storage.head(id).await?;
         let job = Job::Size { path: path.clone() };
-        let size: u64 = self.job(head.tree.clone(), job, None).await?;
+        let size: u64 = self.storage.job(head.tree.clone(), job, None).await?;
         let path = sandlot_tree::volume::parse_path(&path)?
             .to_string_lossy()
             .into_owned();
@@ -143,8 +154,8 @@ impl Volumes {
             next = end;
         }
         if !blocks.is_empty() {
-            self.0.used.lock().insert(id.to_owned());
-            self.0.pins.add(head, blocks.len());
+            self.storage.sweeper.note_use(id);
+            self.pins.add(head, blocks.len());
         }
         Ok(Download {
             size,
@@ -156,7 +167,7 @@ impl Volumes {
 
     /// `block` must be one that [`Self::download`] gave out.
     pub async fn read_block(&self, block: Block) -> Result<BoxStream<'static, Result<Bytes>>> {
-        let folder = self.folder(&block.volume_id);
+        let folder = self.storage.folder(&block.volume_id);
         let Some(generation) = folder.generation(block.generation.clone()).await? else {
             let problem = "The volume has changed since this download began. Start it again.";
             return Err(Error::NotFound(problem.into()));
@@ -166,10 +177,8 @@ impl Volumes {
             start: block.start,
             length: block.length,
         };
-        let volumes = self.clone();
-        self.output_of(generation, job, move || {
-            volumes.0.pins.block_done(&block.generation)
-        })
+        let pins = self.pins.clone();
+        self.output_of(generation, job, move || pins.block_done(&block.generation))
     }
 
     /// Dropping the stream breaks the pipe, which ends the job. If the job fails, the last item says why.
@@ -185,10 +194,10 @@ impl Volumes {
             Ok((pipe::Receiver::from_owned_fd(reader.into())?, writer))
         });
         let (reader, writer) = opened.map_err(Error::during("making a pipe"))?;
-        let volumes = self.clone();
+        let storage = self.storage.clone();
         let running = tokio::spawn(async move {
             let (held, output) = (generation, Some(writer.into()));
-            let outcome = volumes.job(held.tree.clone(), job, output).await;
+            let outcome = storage.job(held.tree.clone(), job, output).await;
             outcome.map(|()| on_success())
         });
         let ending = stream::once(async { running.await? }).try_filter_map(|()| async { Ok(None) });

@@ -127,7 +127,10 @@ fn judge(
 
 /// What a command that timed out, was cut off or left a child behind was waiting for.
 fn tree(record: &Record, process: &ProcessRecord) -> Markup {
-    let was_for_memory = record.status.result().is_some_and(|it| it.reason.is_for_memory());
+    let was_for_memory = record
+        .status
+        .result()
+        .is_some_and(|it| it.reason.is_for_memory());
     html! {
         @if process.number.is_some() && process.outcome.is_some() && !was_for_memory && !process.tree.is_empty() {
             div.tree {

@@ -53,7 +53,7 @@ async fn list(
     call: Call,
     request: VolumeListFilesRequest,
 ) -> RpcResult<impl Stream<Item = RpcResult<VolumeListFilesResponse>>> {
-    let volumes = call.core().volumes();
+    let volumes = call.core().volumes().reads();
     let batches = volumes
         .list_files(&request.volume_id, request.path, request.recursive)
         .await?;
@@ -69,14 +69,14 @@ async fn list(
 }
 
 async fn remove(call: Call, request: VolumeRemoveFileRequest) -> RpcResult<()> {
-    let volumes = call.core().volumes();
+    let volumes = call.core().volumes().writes();
     Ok(volumes
         .remove(&request.volume_id, request.path, request.recursive)
         .await?)
 }
 
 async fn copy(call: Call, request: VolumeCopyFilesRequest) -> RpcResult<()> {
-    let (volumes, id) = (call.core().volumes(), &request.volume_id);
+    let (volumes, id) = (call.core().volumes().writes(), &request.volume_id);
     Ok(volumes
         .copy(id, request.src_paths, request.dst_path, request.recursive)
         .await?)
@@ -99,6 +99,7 @@ async fn put_whole(call: Call, request: VolumePutFilesRequest) -> RpcResult<()> 
     let missing = call
         .core()
         .volumes()
+        .writes()
         .put(&request.volume_id, files, overwrite)
         .await?;
     match missing.first() {
@@ -135,6 +136,7 @@ async fn put_blocks(
     let missing = call
         .core()
         .volumes()
+        .writes()
         .put(&request.volume_id, files, overwrite)
         .await?;
     let ask_for = |(file, block, hash)| volume_put_files2_response::MissingBlock {
@@ -148,7 +150,7 @@ async fn put_blocks(
 }
 
 async fn get(call: Call, request: VolumeGetFile2Request) -> RpcResult<VolumeGetFile2Response> {
-    let volumes = call.core().volumes();
+    let volumes = call.core().volumes().reads();
     let length = Some(request.len).filter(|len| *len > 0);
     let download = volumes
         .download(&request.volume_id, request.path, request.start, length)

@@ -1,37 +1,64 @@
-//! The one way in which a volume changes: a tree job under the volume's lock, then a rename.
+//! Volumes' files. The one way in which they change is a tree job under the volume's lock, then a rename.
 
-use sandlot_home::Durability;
-use sandlot_runtime::Identity;
-use sandlot_tree::volume::{Change, Changed, Job};
+use std::os::fd::OwnedFd;
+use std::path::PathBuf;
+use std::sync::Arc;
 
-use super::Volumes;
-use super::folder::{Generation, Label, NewGeneration};
+use sandlot_home::{Durability, Heartbeats};
+use sandlot_runtime::{Identity, TreeJobs};
+use sandlot_tree::Request;
+use sandlot_tree::volume::{Change, Changed, Job, Tree};
+use serde::de::DeserializeOwned;
+
+use super::folder::{Folder, Generation, Label, NewGeneration};
+use super::sweeper::Sweeper;
+use super::{Volume, check_exists};
+use crate::store::{Catalog, Object};
 use crate::{Error, Result, ids};
 
-impl Volumes {
-    pub async fn remove(&self, id: &str, path: String, recursive: bool) -> Result<()> {
-        self.change(id, Change::Remove { path, recursive })
-            .await
-            .map(drop)
+pub(super) struct Storage {
+    pub catalog: Catalog<Volume>,
+    pub heartbeats: Heartbeats,
+    pub jobs: TreeJobs,
+    pub sweeper: Arc<Sweeper>,
+    /// Holds a folder for each volume that has been written to.
+    pub root: PathBuf,
+    /// This daemon's own.
+    pub scratch: PathBuf,
+    /// Volatile under `--fresh`.
+    pub durability: Durability,
+}
+
+impl Storage {
+    /// Any use of an ephemeral volume keeps it.
+    pub async fn get(&self, id: &str) -> Result<Object<Volume>> {
+        self.heartbeats.beat(id);
+        let volume = self.catalog.get(id).await?;
+        check_exists(&volume)?;
+        Ok(volume)
     }
 
-    pub async fn copy(
+    /// `id` becomes a file name, so it must come from the catalog.
+    pub fn folder(&self, id: &str) -> Folder {
+        Folder::at(self.root.join(id))
+    }
+
+    pub async fn job<A: DeserializeOwned>(
         &self,
-        id: &str,
-        sources: Vec<String>,
-        destination: String,
-        recursive: bool,
-    ) -> Result<()> {
-        let copy = Change::Copy {
-            sources,
-            destination,
-            recursive,
-        };
-        self.change(id, copy).await.map(drop)
+        tree: Tree,
+        job: Job,
+        stdout: Option<OwnedFd>,
+    ) -> Result<A> {
+        let request = Request::Volume { tree, job };
+        let answer = self.jobs.run(&request, None, stdout).await;
+        answer.map_err(|error| match error {
+            sandlot_runtime::Error::Tree(failure) => failure.into(),
+            other => other.into(),
+        })
     }
 
     /// The newest generation, fit for this daemon's containers.
-    pub(super) async fn head(&self, id: &str) -> Result<Generation> {
+    pub async fn head(&self, id: &str) -> Result<Generation> {
         let folder = self.folder(&self.get(id).await?.id);
         let head = folder.head().await?;
         if self.owns(id, &head)? {
@@ -41,7 +68,7 @@ impl Volumes {
         folder.head().await
     }
 
-    pub(super) async fn change(&self, id: &str, change: Change) -> Result<Changed> {
+    pub async fn change(&self, id: &str, change: Change) -> Result<Changed> {
         self.head(id).await?;
         self.commit(id, change).await
     }
@@ -55,7 +82,7 @@ impl Volumes {
             Err(error) => return lock.remove_if_empty().await.and(Err(error)),
         };
         let durability = match volume.name {
-            Some(_) => self.0.durability,
+            Some(_) => self.durability,
             None => Durability::Volatile,
         };
         let outcome = async {
@@ -69,7 +96,7 @@ impl Volumes {
             if let Some(layers) = changed.layers.clone() {
                 let generation = NewGeneration {
                     name,
-                    owners: self.0.runtime.identity().key(),
+                    owners: self.jobs.identity().key(),
                     layers,
                     label: Label {
                         environment: volume.environment,
@@ -84,14 +111,14 @@ impl Volumes {
         let outcome = outcome.await;
         // A job that failed may have left half a layer.
         if !matches!(outcome, Ok(Changed { layers: None, .. })) {
-            self.sweep_later(volume.id);
+            self.sweeper.sweep_later(volume.id);
         }
         outcome
     }
 
     /// Whether its files have this daemon's ids. An error if they cannot be given them.
     fn owns(&self, id: &str, generation: &Generation) -> Result<bool> {
-        let (theirs, ours) = (&generation.owners, self.0.runtime.identity().key());
+        let (theirs, ours) = (&generation.owners, self.jobs.identity().key());
         if theirs.is_empty() || *theirs == ours {
             return Ok(true);
         }

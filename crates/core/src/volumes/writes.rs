@@ -1,11 +1,12 @@
-//! Files that a client adds. Their content has come before, into the store of uploads.
+//! What a client changes in a volume. The content of new files has come before, as uploads.
 
 use std::collections::HashSet;
+use std::sync::Arc;
 
-use sandlot_content::ContentHash;
+use sandlot_content::{ContentHash, Uploads};
 use sandlot_tree::volume::{Change, Part, Upload, parse_path};
 
-use super::Volumes;
+use super::storage::Storage;
 use crate::{Error, Result};
 
 /// The SDKs upload and download in blocks of this size.
@@ -74,7 +75,35 @@ impl NewFile {
     }
 }
 
-impl Volumes {
+#[derive(Clone)]
+pub struct Writes {
+    pub(super) storage: Arc<Storage>,
+    pub(super) uploads: Uploads,
+}
+
+impl Writes {
+    pub async fn remove(&self, id: &str, path: String, recursive: bool) -> Result<()> {
+        self.storage
+            .change(id, Change::Remove { path, recursive })
+            .await
+            .map(drop)
+    }
+
+    pub async fn copy(
+        &self,
+        id: &str,
+        sources: Vec<String>,
+        destination: String,
+        recursive: bool,
+    ) -> Result<()> {
+        let copy = Change::Copy {
+            sources,
+            destination,
+            recursive,
+        };
+        self.storage.change(id, copy).await.map(drop)
+    }
+
     /// Adds all of the files in one commit, unless content is missing. Returns what is, each hash
     /// once, with the index of its file and of its block.
     pub async fn put(
@@ -83,10 +112,10 @@ impl Volumes {
         files: Vec<NewFile>,
         overwrite: bool,
     ) -> Result<Vec<(usize, usize, ContentHash)>> {
-        self.get(id).await?;
+        self.storage.get(id).await?;
         files.iter().try_for_each(NewFile::check)?;
         let hashes = files.iter().flat_map(NewFile::hashes).cloned().collect();
-        let mut located = self.0.files.locate_files(hashes).await?.into_iter();
+        let mut located = self.uploads.locate_files(hashes).await?.into_iter();
         let (mut uploads, mut missing, mut asked_for) = (Vec::new(), Vec::new(), HashSet::new());
         for (file_index, file) in files.iter().enumerate() {
             let mut parts = Vec::new();
@@ -108,8 +137,10 @@ impl Volumes {
         if missing.is_empty() {
             let used: HashSet<_> = files.iter().flat_map(NewFile::hashes).collect();
             // The volume gets copies, so the uploads go soon after these are dropped.
-            let _claims: Vec<_> = used.into_iter().map(|it| self.0.files.claim(it)).collect();
-            self.change(id, Change::Put { uploads, overwrite }).await?;
+            let _claims: Vec<_> = used.into_iter().map(|it| self.uploads.claim(it)).collect();
+            self.storage
+                .change(id, Change::Put { uploads, overwrite })
+                .await?;
         }
         Ok(missing)
     }

@@ -88,6 +88,7 @@ def shared_old_daemon():
         for path in host.home.glob("state.db*"):
             path.unlink()
         create_database(host.home / "state.db", "state.sql")
+        create_database(host.home / "collections.db", "collections.sql")
         lay_out_images(host.home / "images", owners)
         lay_out_volume(host.home / "volumes/vo-0000000000000000000001", owners)
         host.cli("image", "import", BUSYBOX, host.write("busybox.tar", busybox_tar()))
@@ -116,6 +117,13 @@ def files_of(daemon, image) -> dict[str, str]:
 def test_a_secret_has_its_value(old_daemon):
     sandbox = old_daemon.create(secrets=[modal.Secret.from_name("keys")])
     assert sh(sandbox, "echo $API_KEY").out == "sésame\n"
+
+
+def test_a_dict_and_a_queue_have_their_contents(old_daemon):
+    assert modal.Dict.from_name("scores")["key"] == 1
+    jobs = modal.Queue.from_name("jobs")
+    jobs.put(4)
+    assert (jobs.len(total=True), jobs.get_many(9)) == (3, [2, 3, 4])
 
 
 def test_a_volume_has_its_files_and_takes_more(old_daemon):

@@ -152,7 +152,7 @@ def test_all_output_can_be_read_in_colour_however_many_commands_follow(daemon, p
 def test_a_command_that_timed_out_shows_its_prompt_and_what_it_waited_for(daemon, page):
     sb = daemon.create()
     sb.exec("sh", "-c", "echo 'Continue? [y/N]'; read answer", timeout=1).wait()
-    wait_until(lambda: daemon.explain(sb)["execs"][0]["finished_at"])
+    wait_until(lambda: daemon.explain(sb)["execs"][0]["timed_out"])
     open_sandbox(page, daemon, sb)
     expect(page.locator("#process-1 pre")).to_have_text("Continue? [y/N]")
     expect(page.locator("#process-1 .tree")).to_contain_text("waits for stdin")

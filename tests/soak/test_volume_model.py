@@ -10,13 +10,14 @@ import shutil
 import subprocess
 import tempfile
 from collections import deque
+from contextlib import suppress
 from pathlib import Path
 
 import modal
 import pytest
-from modal.exception import ConflictError
+from modal.exception import ConflictError, Error
 
-from support import BUSYBOX, Identity, wait_until
+from support import BUSYBOX, Identity, sh, wait_until
 from support import volume_model as model
 from support.functions import PROGRAMS
 from support.volumes import new_volume, paths, texts, without_background_commits
@@ -70,6 +71,9 @@ class Container:
     def end(self) -> None:
         self.log.append(f"{self.sandbox.object_id[-4:]}: end")
         self.sandbox.terminate(wait=True)
+        # The SDK complains of a stream that is dropped half read.
+        with suppress(Error):
+            list(self.replies)
         self.mount.commit()
 
 
@@ -145,12 +149,31 @@ def home(request):
     shutil.rmtree(folder, ignore_errors=True)
 
 
+@pytest.fixture
+def daemon(home, new_host):
+    return new_host(home=home).serve()
+
+
+@pytest.fixture
+def image(daemon, driver):
+    image = modal.Image.from_registry(BUSYBOX).add_local_file(driver, "/driver", copy=True)
+    return image.build(daemon.app())
+
+
+def test_a_store_to_a_new_mapping_of_a_committed_file_is_committed(daemon, image):
+    volume = new_volume()
+    sb = daemon.create(image=image, volumes={"/v": volume})
+    sh(sb, "printf old > /v/file")
+    wait_until(lambda: texts(volume) == {"file": "old"})
+    sh(sb, r"printf 'map file\nstore file new\n' | /driver")
+    sb.terminate(wait=True)
+    assert texts(volume) == {"file": "new"}
+
+
 @pytest.mark.slow
 @pytest.mark.timeout(300 + STEPS // 10)
-def test_a_volume_follows_its_model(home, new_host, driver):
-    daemon = new_host(home=home).serve()
-    image = modal.Image.from_registry(BUSYBOX).add_local_file(driver, "/driver", copy=True)
-    image, left = image.build(daemon.app()), STEPS // len(HOMES)
+def test_a_volume_follows_its_model(home, daemon, image):
+    left = STEPS // len(HOMES)
     while left > 0:
         history = History(daemon, image, f"{SEED} {home.parent} {left}")
         goal = max(left - 10_000, 0)

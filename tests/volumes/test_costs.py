@@ -23,7 +23,7 @@ def traced(daemon, calls: str):
     with subprocess.Popen(command) as strace:
         try:
             wait_until(lambda: all(usage.status(pid, "TracerPid") for pid in pids))
-            yield lambda: re.findall(r"^\d+ +(\w+\([^,)]*)", log.read_text(), re.MULTILINE)
+            yield lambda: re.findall(r"^\d+ +(\w+\([^,)\n]*)", log.read_text(), re.MULTILINE)
         finally:
             strace.terminate()
 
@@ -37,14 +37,17 @@ def test_a_commit_syncs_its_own_files_and_not_the_disk(host):
 
 def test_a_fresh_daemon_syncs_nothing(host):
     daemon = host.serve("--fresh")
+    # The build cache is the whole home's, and SQLite syncs once as it starts that journal.
+    daemon.create()
     with traced(daemon, SYNCS) as calls:
         volume = new_volume()
         upload(volume, {"uploaded": "x"})
         modal.Secret.objects.create("keys", {"A": "a"})
         modal.Queue.from_name("jobs", create_if_missing=True).put(1)
         sb = daemon.create(volumes={"/v": volume})
-        sh(sb, "touch /v/file")
+        sh(sb, "touch /v/file /file")
         sb.reload_volumes()
+        sb.snapshot_filesystem().publish("kept")
         sb.terminate(wait=True)
         modal.Volume.objects.delete(volume.name)
     assert calls() == []

@@ -68,11 +68,11 @@ impl Page {
                         }
                         @for link in self.trail { span.quiet { "/" } (link) }
                     }
+                    main data-live[self.is_live] { (self.body) }
                     p #stopped role="alert" hidden {
                         "This page's server has stopped. Run " code { "sandlot dashboard" }
                         " to see these sandboxes again."
                     }
-                    main data-live[self.is_live] { (self.body) }
                     script { (PreEscaped(SCRIPT)) }
                 }
             }

@@ -85,9 +85,8 @@ def check(daemon, fact: dict) -> None:
         case {"kind": "published", "name": name}:
             image_id = modal.Image.from_name(name).build(daemon.app()).object_id
             check(daemon, {"kind": "image", "id": image_id, "text": name})
-        case {"kind": "deployed", "name": name, "image": image_id}:
-            assert modal.Function.from_name(name, "function").hydrate().object_id
-            check(daemon, {"kind": "image", "id": image_id, "text": name})
+        case {"kind": "deployed", "name": name}:
+            assert modal.App.lookup(name).get_tags() == {"name": name}
         case {"kind": "collections", "name": name}:
             assert modal.Dict.from_name("crashes")[name] == name
             assert list(modal.Queue.from_name("crashes").iterate(partition=name)) == ["left"]

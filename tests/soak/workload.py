@@ -76,11 +76,8 @@ def publish(name):
 
 
 def deploy(name):
-    steps = [f"echo {name} > /made; seq 100000 > /filler"]
-    own, deployed = image.run_commands(*steps), modal.App(name)
-    deployed.function(image=own, serialized=True, name="function")(lambda: None)
-    deployed.deploy()
-    acknowledged("deployed", name=name, image=own.object_id)
+    modal.App(name, tags={"name": name}).deploy()
+    acknowledged("deployed", name=name)
 
 
 def enqueue(name):

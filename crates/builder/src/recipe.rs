@@ -7,7 +7,7 @@ use regex::{Regex, RegexBuilder};
 use sandlot_image::{Ref, RefKind, Reference, key_of};
 use serde::{Deserialize, Serialize};
 
-const FILES: [&str; 7] = [
+const FILES: [&str; 8] = [
     include_str!("../../../images/python.toml"),
     include_str!("../../../images/debian.toml"),
     include_str!("../../../images/busybox.toml"),

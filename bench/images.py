@@ -72,7 +72,9 @@ def _series(bench: Bench, count: int) -> tuple[Figure, Figure]:
 
     def stored() -> int:
         return int(
-            run(["du", "--summarize", "--block-size=1", host.home / "images"]).out.split()[0]
+            run(
+                ["du", "--summarize", "--block-size=1", host.home / "images"], env=host.env
+            ).out.split()[0]
         )
 
     host = bench.cleanup.enter_context(Host())

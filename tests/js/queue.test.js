@@ -1,6 +1,6 @@
 import assert from "node:assert/strict";
 import { test } from "node:test";
-import { collect, modal, sdk, unique } from "./support.js";
+import { collect, modal, sdk, testOld, unique } from "./support.js";
 
 test("a named queue keeps its items in order, by partition", async () => {
   const name = unique();
@@ -26,4 +26,11 @@ test("an ephemeral queue makes a taker wait, and refuses a put when it is full",
   await queue.putMany(Array(5000).fill(0));
   await assert.rejects(queue.put(1, { timeoutMs: 200 }), sdk.QueueFullError);
   queue.closeEphemeral();
+});
+
+testOld("the deprecated static calls of a queue work", async () => {
+  const name = unique();
+  assert.equal(await (await sdk.Queue.lookup(name, { createIfMissing: true })).len(), 0);
+  await sdk.Queue.delete(name);
+  (await sdk.Queue.ephemeral()).closeEphemeral();
 });

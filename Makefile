@@ -66,11 +66,12 @@ test: ## Unit tests, and the quick end-to-end tests on the newest SDK
 	cargo test --locked --workspace --quiet
 	$(VENV)/pytest $(PYTEST_FLAGS) -m "not slow" $(TEST_FLAGS)
 
-test-full: ## The slow tests, and tests/sdk on the V1 backend and on each older SDK
+test-full: ## The slow tests, and tests/sdk on the V1 backend, under --strict and on each older SDK
 	@scripts/setup build test-full
 	@$(MAKE) --no-print-directory build
 	$(VENV)/pytest $(PYTEST_FLAGS) -m slow --ignore tests/install
 	MODAL_SANDBOX_V2=0 $(VENV)/pytest $(PYTEST_FLAGS) tests/sdk
+	SANDLOT_STRICT=1 $(VENV)/pytest $(PYTEST_FLAGS) tests/sdk
 	for version in $(OLD_SDKS); do \
 		.build/modal-$$version/bin/pytest $(PYTEST_FLAGS) tests/sdk || exit; \
 	done

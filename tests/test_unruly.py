@@ -8,7 +8,7 @@ import os
 import modal
 import pytest
 
-from support import busybox_tar, processes_with, sh, sleeper, unique, wait_until
+from support import BUSYBOX, busybox_tar, processes_with, sh, sleeper, unique, wait_until
 
 
 def leftovers(daemon, sandbox):
@@ -109,3 +109,14 @@ def test_a_full_disk_under_the_home_is_survived(new_host):
         print(output(modal.Sandbox.create(app=app, image=image), "echo after"), end="")
     """
     assert host.run_python(script).out == "after\n"
+
+
+def test_a_sidecars_output_counts_towards_no_limit(host):
+    daemon = host.serve("--output-limit", "8MiB")
+    sb, image = daemon.create(), modal.Image.from_registry(BUSYBOX).build(daemon.app())
+    script = "yes | head -c 20000000; echo the end"
+    sidecar = sb._experimental_sidecars.create("sh", "-c", script, name="loud", image=image)
+    sidecar.wait()
+    assert (sidecar.poll(), sh(sb, "echo alive").out) == (0, "alive\n")
+    kept = daemon.cli("logs").out
+    assert "bytes dropped here]" in kept and kept.endswith("y\nthe end\n")

@@ -24,6 +24,9 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     group = parser.getgroup("sandlot")
     group.addoption("--sandlot", action="store_true", help=meaning)
     group.addoption("--sandlot-options", default="", metavar="'OPTIONS'", help=options)
+    keep = "keep the records, output and files of failed tests' sandboxes in sandlot's home"
+    group.addoption("--sandlot-keep", action="store_true", help=keep)
+    parser.addini("sandlot_keep", keep, type="bool", default=False)
     parser.addini("sandlot", meaning, type="bool", default=False)
     parser.addini("sandlot_options", options, type="args")
 
@@ -48,11 +51,15 @@ def _start(config: pytest.Config, flags: Any) -> None:
         if not (flags.sandlot or config.getini("sandlot")):
             return
         options = [*config.getini("sandlot_options"), *shlex.split(flags.sandlot_options)]
+        keeps = flags.sandlot_keep or config.getini("sandlot_keep")
+        # A test can fail on a sandbox that did not, and after that has ended.
+        if keeps and not any(option.partition("=")[0] == "--keep" for option in options):
+            options += ["--keep", "all"]
         is_swept = config.pluginmanager.has_plugin(sweep.PLUGIN)
         daemon = SweepDaemon() if is_swept else Daemon(options)
     except (SandlotError, ValueError) as error:
         raise pytest.UsageError(f"sandlot: {error}") from None
-    session = _Session(daemon, options)
+    session = _Session(daemon, options, keeps)
     config.add_cleanup(session.close)
     config.pluginmanager.register(session, _SESSION)
 
@@ -81,10 +88,11 @@ class _Session:
     Its wrappers are of the older kind, the only one that pytest 7 is sure to know.
     """
 
-    def __init__(self, daemon: Daemon, options: list[str]) -> None:
+    def __init__(self, daemon: Daemon, options: list[str], keeps: bool) -> None:
         self.daemon = daemon
         self._options = options
         self._users_env = dict(os.environ)
+        self._keeps = keeps
         self.tenure: Tenure | None = None
         self._survivors: set[str] = set()
         self._patch = pytest.MonkeyPatch()
@@ -160,6 +168,18 @@ class _Session:
             yield "sandlot explain", f"The last {_MOST_EXPLAINED} of {len(involved)} sandboxes:"
         for sandbox_id in involved[-_MOST_EXPLAINED:]:
             yield f"sandlot explain {sandbox_id}", self.daemon.command("explain", sandbox_id)
+        if involved:
+            yield "sandlot shell", self._keep(involved[-_MOST_EXPLAINED:])
+
+    def _keep(self, sandbox_ids: list[str]) -> str:
+        """Gives what to tell the user about a look at these sandboxes after the run."""
+        if not self._keeps:
+            return "These sandboxes go when the run ends. To keep them, pass --sandlot-keep."
+        for sandbox_id in sandbox_ids:
+            self.daemon.command("keep", sandbox_id)
+        home = shlex.quote(self.daemon.env["SANDLOT_HOME"])
+        lines = [f"sandlot shell --home {home} {sandbox_id}" for sandbox_id in sandbox_ids]
+        return "\n".join(["After this run, open a shell with (or use logs, diff or cp):", *lines])
 
 
 def _forget_client() -> None:

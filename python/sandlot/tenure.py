@@ -14,6 +14,7 @@ class _Listed(TypedDict):
     id: str
     created_at: float
     function_id: str | None
+    role: str
 
 
 def _now() -> float:
@@ -71,4 +72,5 @@ class Tenure:
 
     def _list(self, *options: str) -> list[_Listed]:
         listed: list[_Listed] = self._daemon.query("ps", *options)
+        listed = [sandbox for sandbox in listed if sandbox["role"] != "build_step"]
         return sorted(listed, key=lambda sandbox: sandbox["created_at"])

@@ -1,13 +1,17 @@
 """A sandbox that has ended leaves the daemon's memory, and its record answers for it."""
 
+import json
+import re
 import sqlite3
+import time
 from contextlib import closing
+from pathlib import Path
 
 import modal
 import pytest
 from modal.exception import NotFoundError
 
-from support import BUSYBOX, sh
+from support import BUSYBOX, sh, wait_until
 
 
 @pytest.mark.slow
@@ -67,3 +71,52 @@ def test_a_home_of_a_newer_format_is_refused_and_left_alone(host):
     assert refused.code == 125 and "9999" in refused.err and "upgrade sandlot" in refused.err
     assert (host.home / "state.db").read_bytes() == before
     assert list((host.home / "daemons").iterdir()) == []
+
+
+def test_ps_goes_on_past_a_run_of_damaged_records_and_a_daemon_prunes_them(host):
+    daemon = host.serve("--faults", host.write("f.toml", '[[rule]]\nterminate = "start_failed"'))
+    oldest, *_ = [daemon.create().object_id for _ in range(70)]
+    daemon.stop()
+    with closing(sqlite3.connect(host.home / "state.db")) as db, db:
+        db.execute("UPDATE records SET body = '{', ended = 0 WHERE id != ?", [oldest])
+    assert oldest in host.cli("ps", "--all").out
+    successor = host.serve()
+    wait_until(lambda: "dropping the damaged record" in successor.log(), "the pruning")
+    successor.stop()
+    assert host.cli("ps", "--all").err == ""
+
+
+def test_the_downtime_of_a_killed_daemon_is_no_part_of_a_sandboxs_duration(host):
+    daemon = host.serve()
+    sb = daemon.create()
+    sh(sb, "true")
+    daemon.kill()
+    killed_at = time.time()
+    assert json.loads(host.cli("explain", "--json").out)["ended_at"] < killed_at
+
+
+@pytest.mark.slow
+def test_a_save_writes_only_what_is_new(host):
+    def written() -> int:
+        return int(re.search(r"wchar: (\d+)", Path(f"/proc/{daemon.pid}/io").read_text())[1])
+
+    daemon = host.serve()
+    sb = daemon.create()
+    for _ in range(300):
+        sb.exec("true", "x" * 16_000).wait()
+    daemon.cli("logs", sb.object_id, "--exec", 1)
+    before = written()
+    for _ in range(6):
+        sb.exec("true").wait()
+        time.sleep(0.5)
+    # Once the commands' 4.8 MB, if the journal is copied into the database meanwhile.
+    assert written() - before < 6_000_000
+
+
+def test_an_exec_can_be_followed_through_the_debug_log(host):
+    daemon = host.serve(env={"SANDLOT_LOG": "sandlot=debug"})
+    sb = daemon.create()
+    sh(sb, "exit 3", check=False)
+    lines = [line for line in daemon.log().splitlines() if f"exec{{sandbox={sb.object_id}" in line]
+    assert "TaskExecStart" in lines[0] and "started" in "".join(lines)
+    assert "exited outcome=Code(3)" in lines[-1]

@@ -162,3 +162,15 @@ def test_one_seed_gives_the_same_faults_twice_and_another_gives_others(host):
     )
     assert first == second != other
     assert set(first) == {"0", "ConflictError", "ResourceExhaustedError"}
+
+
+def test_a_create_that_is_refused_uses_no_rule_up(host):
+    daemon = host.serve("--max-sandboxes", 2)
+    daemon.create(name="taken")
+    daemon.cli("fault", "load", "-", input="[[rule]]\nterminate = 'start_failed'\ntimes = 1")
+    for options in ({"name": "taken"}, {"cpu": 1000}, {"workdir": "/\0"}):
+        with pytest.raises(modal.exception.Error):
+            daemon.create(**options)
+    sb = daemon.create()
+    sb.wait()
+    assert sb.poll() == 128

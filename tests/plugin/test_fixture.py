@@ -135,3 +135,18 @@ def test_a_mock_lasts_for_one_test(suite):
             assert sandlot.records()[0]["connections"][0]["rule"] == "--offline"
     """
     suite(source, "--sandlot", "--sandlot-options=--offline").assert_outcomes(passed=2)
+
+
+def test_with_keep_a_failed_tests_sandbox_can_be_entered_after_the_run(suite, host):
+    source = """
+        @pytest.mark.parametrize("word", ["passes", "fails"])
+        def test_it(word):
+            create().exec("sh", "-c", f"echo {word} | tee /word").wait()
+            assert word == "passes"
+    """
+    assert "pass --sandlot-keep" in suite(source, "--sandlot").stdout.str()
+    result = suite(source, "--sandlot", "--sandlot-keep")
+    [line] = (line for line in result.outlines if line.startswith("sandlot shell --home"))
+    assert host.cli(*line.split()[1:], "--", "cat", "/word").out == "fails\n"
+    assert host.cli("logs", "--exec", 1).out == "fails\n"
+    assert len(host.cli("ps", "--all").out.splitlines()) == 2

@@ -114,7 +114,7 @@ def test_a_memory_kill_marks_the_guilty_command(daemon, script):
     check_sandbox(record)
     assert [each["number"] for each in record["execs"] if each["out_of_memory"]] == [4]
     text = daemon.cli("explain", sb.object_id).out
-    assert text.count("out of memory  ") == 1 and text.count("cut off") >= 2
+    assert re.search(r"cut off .*dd if=.*\n +this one ran out of memory", text)
     largest = text.partition("Largest processes\n")[2].splitlines()
     assert "exec 4" in largest[0] and re.search(r"MiB +exec 3 +sh -c kept=", largest[1])
 

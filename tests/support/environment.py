@@ -19,7 +19,8 @@ _BASE_ENV = {
     **{
         name: value
         for name, value in os.environ.items()
-        if not name.startswith(("MODAL_", "SANDLOT_")) or name == "MODAL_SANDBOX_V2"
+        if not name.startswith(("MODAL_", "SANDLOT_"))
+        or name in ("MODAL_SANDBOX_V2", "SANDLOT_STRICT")
     },
     "MODAL_SERVER_URL": f"http://127.0.0.1:{_dead_end.getsockname()[1]}",
     "MODAL_CONFIG_PATH": str(BUILD_DIR / "no-such-profile.toml"),

@@ -158,7 +158,9 @@ fn dispatch(socket: OwnedFd, job: Job, descriptors: Vec<OwnedFd>) {
             mount,
             inner_guards,
         } => _ = reply(&socket, worker::unmount(mount, &inner_guards, descriptors)),
-        Job::Export { path } => _ = reply(&socket, worker::export(&socket, &path, descriptors)),
+        Job::Export { path, named } => {
+            _ = reply(&socket, worker::export(&socket, &path, named, descriptors))
+        }
         Job::ListProcesses => _ = reply(&socket, worker::list_processes(&socket, descriptors)),
         Job::MountDisk { path, bytes } => {
             reply(&socket, worker::mount_disk(&path, bytes, descriptors));

@@ -31,7 +31,8 @@ pub enum Job {
         inner_guards: Vec<MountId>,
     },
     /// Carries the container's mount and user namespace, and where the archive goes.
-    Export { path: PathBuf },
+    /// With `named`, the path may be a file's, and the archive holds it as one entry with all in it.
+    Export { path: PathBuf, named: bool },
     /// Carries the pidfd of a container's init. Answers its processes.
     ListProcesses,
     /// Mounts where all later jobs see it: the mount that it carries, or else a tmpfs of that size.

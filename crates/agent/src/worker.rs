@@ -87,14 +87,22 @@ pub fn open_route_socket(mut descriptors: Vec<OwnedFd>) -> Result<OwnedFd> {
 }
 
 /// Packs with no more privilege than the container has, since its links choose what is read.
-pub fn export(daemon: &OwnedFd, path: &Path, descriptors: Vec<OwnedFd>) -> Result<TreeResult<()>> {
+pub fn export(
+    daemon: &OwnedFd,
+    path: &Path,
+    named: bool,
+    descriptors: Vec<OwnedFd>,
+) -> Result<TreeResult<()>> {
     let [mount_namespace, user, archive] = channel::exactly(descriptors).step("reading the job")?;
     mounts::join(mount_namespace)?;
     confine::join_user_namespace(user)?;
     ioctl_fionbio(&archive, false).step("making the archive block")?;
     exit_when_abandoned(daemon)?;
     let mut archive = BufWriter::with_capacity(256 << 10, File::from(archive));
-    let outcome = sandlot_tree::pack(path, &mut archive);
+    let outcome = match named {
+        true => sandlot_tree::pack_named(path, &mut archive),
+        false => sandlot_tree::pack(path, &mut archive),
+    };
     archive.flush().step("writing the archive")?;
     Ok(outcome)
 }

@@ -5,6 +5,7 @@ mod dashboard;
 mod df;
 mod discovery;
 mod doctor;
+mod enter;
 mod env;
 mod image;
 mod inject;
@@ -49,6 +50,14 @@ enum Command {
     Explain(inspect::explain::Args),
     /// Print what a sandbox's main process and commands printed
     Logs(inspect::logs::Args),
+    /// Open a shell in a sandbox, or in the kept files of one that has ended
+    Shell(enter::shell::Args),
+    /// Copy a file or folder out of a sandbox, running or ended
+    Cp(enter::copy::Args),
+    /// List what a sandbox has added (A), changed (C) and deleted (D) in its image
+    Diff(inspect::locate::Target),
+    /// Have a sandbox's record, output and files outlast its daemon with --fresh
+    Keep(inspect::locate::Target),
     /// Load, list or clear a running daemon's fault rules
     Fault(inject::WithHome<inject::Fault>),
     /// Add or clear a running daemon's mocks
@@ -76,6 +85,10 @@ impl Command {
             Command::Ps(args) => inspect::ps::run(args).await?,
             Command::Explain(args) => inspect::explain::run(args).await?,
             Command::Logs(args) => inspect::logs::run(args).await?,
+            Command::Shell(args) => return enter::shell::run(args).await,
+            Command::Cp(args) => enter::copy::run(args).await?,
+            Command::Diff(target) => enter::diff(target).await?,
+            Command::Keep(target) => enter::keep(target).await?,
             Command::Fault(args) => inject::fault(args).await?,
             Command::Mock(args) => mock::run(args).await?,
             Command::Kill(args) => inject::kill(args).await?,

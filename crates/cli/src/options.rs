@@ -92,6 +92,14 @@ pub struct DaemonOptions {
     /// Behave as Modal is reported to, even where that makes working code fail
     #[arg(long, env = "SANDLOT_STRICT", value_parser = BoolishValueParser::new())]
     strict: bool,
+    /// Whose files to keep after their end, for `shell`, `cp` and `diff`: failed, all or none
+    #[arg(
+        long,
+        env = "SANDLOT_KEEP",
+        value_name = "WHOSE",
+        default_value = "failed"
+    )]
+    keep: sandlot_core::Keep,
     /// Load fault rules from this TOML file
     #[arg(long, env = "SANDLOT_FAULTS", value_name = "FILE")]
     faults: Option<PathBuf>,
@@ -262,6 +270,7 @@ impl DaemonOptions {
             recording,
             fresh: self.fresh,
             strict: self.strict,
+            keep: self.keep,
             faults: self.faults.clone(),
             gateway_price: self.gateway_price,
             allow_host: self.allow_host.iter().map(|port| port.get()).collect(),

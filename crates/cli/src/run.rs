@@ -43,6 +43,7 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
 
     args.report.prepare()?;
     let daemon = Daemon::start(args.daemon.config()?, (Ipv4Addr::LOCALHOST, 0).into()).await?;
+    daemon.core().warn_of_missing_limits();
     if let Err(error) = Address::publish(&daemon) {
         tracing::warn!("commands in other terminals will not find this run: {error:#}");
     }

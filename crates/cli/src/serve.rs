@@ -36,6 +36,7 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
     let serve_file =
         Address::publish(&daemon).and_then(|()| ServeFile::publish(&home, daemon.env()));
     if serve_file.is_ok() {
+        daemon.core().warn_of_missing_limits();
         tracing::info!("serving on {}", daemon.url());
         tracing::info!("point a shell at it with: eval \"$(sandlot env)\"");
         signals.next().await;

@@ -17,6 +17,7 @@ pub struct Config {
     pub strict: bool,
     /// Fault rules to load at the start.
     pub faults: Option<PathBuf>,
+    pub keep: Keep,
     pub pull: Pull,
     pub registry_mirror: Option<String>,
     pub offline: bool,
@@ -44,5 +45,27 @@ impl Config {
     /// Whether records and kept output are in the daemon's own folder, and end with it.
     pub fn has_private_records(&self) -> bool {
         self.fresh
+    }
+}
+
+/// Whose files are kept after their end.
+#[derive(Debug, Default, Clone, Copy, PartialEq)]
+pub enum Keep {
+    #[default]
+    Failed,
+    All,
+    None,
+}
+
+impl std::str::FromStr for Keep {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        match &*text.trim().to_ascii_lowercase() {
+            "failed" => Ok(Self::Failed),
+            "all" => Ok(Self::All),
+            "none" => Ok(Self::None),
+            _ => Err("write failed, all or none"),
+        }
     }
 }

@@ -9,7 +9,7 @@ use sandlot_content::ContentStore;
 use sandlot_home::{DaemonDir, Durability, database};
 use sandlot_image::{Catalog, CatalogConfig, Images};
 use sandlot_net::{Network, NetworkConfig, Recording};
-use sandlot_runtime::{Runtime, RuntimeConfig};
+use sandlot_runtime::{Limit, Runtime, RuntimeConfig};
 use tokio::task::spawn_blocking;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
@@ -20,9 +20,10 @@ use crate::clock::Clock;
 use crate::collections::Collections;
 use crate::faults::{self, Faults};
 use crate::functions::{Api, Functions, Starter};
+use crate::kept::KeptFiles;
 use crate::logs::Logs;
 use crate::records::Records;
-use crate::sandbox::{Context, Meter, Sandboxes};
+use crate::sandbox::{Context, Inspector, Meter, Sandboxes};
 use crate::secrets::Secrets;
 use crate::store::Store;
 use crate::volumes::Volumes;
@@ -33,7 +34,7 @@ use crate::{Config, Error, Result, clear_dead_daemons};
 const FIRST_PRUNING: Duration = Duration::from_secs(1);
 const BETWEEN_PRUNINGS: Duration = Duration::from_secs(60);
 /// If the daemon dies, its sandboxes' durations are too short by at most this.
-const BETWEEN_HEARTBEATS: Duration = Duration::from_secs(5);
+const BETWEEN_LOOKS: Duration = Duration::from_secs(5);
 
 /// Hands out the services. No service refers back to it.
 pub struct Core {
@@ -44,6 +45,7 @@ pub struct Core {
     builds: Builds,
     functions: Arc<Functions>,
     workspace: Workspace,
+    inspector: Inspector,
     collections: Collections,
     store: Store,
     background: TaskTracker,
@@ -69,6 +71,7 @@ impl Core {
         let sandboxes = Sandboxes::new(context.clone());
         let builds = Builds {
             context: context.clone(),
+            sandboxes: sandboxes.clone(),
         };
         let starter = Starter::new(api, &context, sandboxes.clone(), builds.clone());
         let state = state_folder(&context.config, &dir);
@@ -86,6 +89,7 @@ impl Core {
         };
         let core = Arc::new(Self {
             collections: Collections::new(&context.config, &dir, context.clock.clone()),
+            inspector: Inspector::new(context.clone(), sandboxes.clone()),
             store,
             dir,
             context,
@@ -99,7 +103,7 @@ impl Core {
         warn_if_failed("ending the records of a dead daemon", closed);
         core.background
             .spawn(core.clone().prune_periodically(has_one_died));
-        core.background.spawn(core.clone().send_heartbeats());
+        core.background.spawn(core.clone().watch_the_home());
         Ok(core)
     }
 
@@ -127,6 +131,10 @@ impl Core {
 
     pub fn workspace(&self) -> &Workspace {
         &self.workspace
+    }
+
+    pub fn inspector(&self) -> &Inspector {
+        &self.inspector
     }
 
     pub fn builds(&self) -> &Builds {
@@ -173,6 +181,19 @@ impl Core {
         &self.context.faults
     }
 
+    /// Says now which limits would be refused, since an SDK builds its image before it names any.
+    pub fn warn_of_missing_limits(&self) {
+        let limits = [Limit::Memory, Limit::Cpu].into_iter();
+        let mut missing = limits.filter_map(|limit| self.context.runtime.check_limit(limit).err());
+        if let Some(error) = missing.next().filter(|_| !self.config().ignore_limits) {
+            let error = error.to_string();
+            tracing::warn!(
+                "{}. A sandbox that asks for one will be refused, unless you pass --ignore-limits.",
+                error.trim_end_matches('.')
+            );
+        }
+    }
+
     /// Cancelled when the daemon begins to stop.
     pub fn stopping(&self) -> &CancellationToken {
         &self.context.stopping
@@ -186,10 +207,12 @@ impl Core {
         slept.await.is_some()
     }
 
-    async fn send_heartbeats(self: Arc<Self>) {
-        while self.pause(BETWEEN_HEARTBEATS).await {
+    async fn watch_the_home(self: Arc<Self>) {
+        while self.pause(BETWEEN_LOOKS).await {
             // A save of a record fails for the same reasons, and is warned of.
             drop(self.sandboxes.mark_seen().await);
+            // The next pruning warns of a failure.
+            drop(self.context.kept.prune_if_disk_is_low().await);
         }
     }
 
@@ -201,6 +224,7 @@ impl Core {
         while self.pause(pause).await {
             self.sandboxes.evict_ended().await;
             warn_if_failed("pruning apps", self.apps().prune().await);
+            warn_if_failed("pruning kept files", self.context.kept.prune().await);
             warn_if_failed("pruning records", self.context.records.prune().await);
             let volumes = self.stopping().run_until_cancelled(self.volumes().tidy());
             warn_if_failed("tidying volumes", volumes.await.unwrap_or(Ok(())));
@@ -219,6 +243,10 @@ impl Core {
 
     pub async fn shutdown(&self) {
         self.end_sandboxes().await;
+        warn_if_failed(
+            "keeping sandboxes in the home",
+            self.sandboxes.move_to_home().await,
+        );
         if !self.config().fresh {
             self.sandboxes.save_all().await;
             warn_if_failed("stopping this run's apps", self.apps().stop_own().await);
@@ -234,7 +262,9 @@ impl Core {
         }
         // What sandboxes' users own is out of the daemon's own reach.
         let runtime = &self.context.runtime;
-        for folder in ["images", "volumes"].map(|name| self.dir.path.join(name)) {
+        for folder in
+            ["images", "volumes", crate::kept::FOLDER].map(|name| self.dir.path.join(name))
+        {
             if tokio::fs::try_exists(&folder).await.unwrap_or(true) {
                 let removed = runtime.tree_jobs().remove(&folder).await;
                 warn_if_failed("removing scratch files", removed.map_err(Error::from));
@@ -332,6 +362,7 @@ async fn open_context(
             builder: Builder::new(builder, images.clone(), network.clone())?,
             network,
             volumes: Volumes::new(&config, dir, store.clone(), runtime.clone(), uploads)?,
+            kept: KeptFiles::new(state_folder, runtime.tree_jobs().clone(), images.clone()),
             images,
             apps: Arc::new(Apps::new(store.clone(), &config.home, &dir.id)),
             secrets: Arc::new(Secrets::new(store.clone())),

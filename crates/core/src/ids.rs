@@ -110,6 +110,11 @@ impl SandboxId {
         Self(of_task.unwrap_or_else(|| id.to_owned()))
     }
 
+    /// As the name of a folder. Even the id in a damaged record then leads nowhere else.
+    pub(crate) fn file_name(&self) -> String {
+        self.0.replace(['/', '.'], "_")
+    }
+
     /// A sandbox has one task, and they share all but the prefix.
     pub fn task_id(&self) -> String {
         self.0.replacen("sb-", "ta-", 1)

@@ -8,9 +8,10 @@
 //! workspace
 //! functions
 //! builds
+//! steps
 //! sandbox
 //! apps, secrets, volumes, collections, records, faults
-//! output
+//! output, kept
 //! process, report, store, logs
 //! record
 //! model, ids, clock and the other plain values
@@ -29,6 +30,7 @@ pub mod faults;
 pub mod functions;
 mod home_copy;
 pub mod ids;
+pub mod kept;
 pub mod logs;
 mod mask;
 pub mod model;
@@ -39,13 +41,14 @@ pub mod records;
 pub mod report;
 pub mod sandbox;
 pub mod secrets;
+mod steps;
 pub mod store;
 pub mod tags;
 pub mod text;
 pub mod volumes;
 pub mod workspace;
 
-pub use config::Config;
+pub use config::{Config, Keep};
 pub use daemon::Core;
 pub use dead_daemons::clear_dead_daemons;
 pub use error::{Code, Error, Result};

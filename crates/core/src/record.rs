@@ -154,6 +154,8 @@ pub struct History {
     pub exit_snapshot: Option<Result<String, String>>,
     /// It was running when its daemon stopped, and nothing had asked it to end.
     pub leaked: bool,
+    /// Its daemon kept its files after its end. They may have made room since.
+    pub files_were_kept: bool,
     /// A phrase for each fault that a rule injected.
     pub injected: Vec<String>,
     /// What it did that would have gone otherwise on Modal.

@@ -34,7 +34,7 @@ pub use image::{Image, ImageConfig, check_variable_count};
 pub use images::Images;
 pub use import::import;
 pub use index::{Ref, RefKind};
-pub use layers::{LayerStore, Layers, append_file, from_runtime, pipe};
+pub use layers::{LayerList, LayerStore, Layers, append_file, from_runtime, pipe};
 pub use log::{BuildLog, Echo, LogUpdate, Outcome, tell_stderr};
 pub use oci::{ARCHITECTURE, check_platform};
 pub use prune::{Prune, Pruned, Space, SpaceKind, prune, space};

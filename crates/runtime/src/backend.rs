@@ -61,7 +61,7 @@ pub enum Backend {
     Nested,
 }
 
-#[derive(Debug, Clone, PartialEq, Eq)]
+#[derive(Debug, Default, Clone, PartialEq, Eq)]
 pub struct Choice {
     pub backend: Backend,
     /// How many it must lease before it starts.

@@ -287,14 +287,23 @@ impl Container {
 
     /// Writes the folder at `path`, as the container sees it, to `archive` as a tar.
     pub async fn export(&self, path: &str, archive: OwnedFd) -> Result<()> {
-        let (init, path) = (&self.0.init, path.into());
+        self.pack(path.into(), false, archive).await
+    }
+
+    /// Writes a file or a folder, as [`sandlot_tree::pack_named`] does.
+    pub async fn export_named(&self, path: PathBuf, archive: OwnedFd) -> Result<()> {
+        self.pack(path, true, archive).await
+    }
+
+    async fn pack(&self, path: PathBuf, named: bool, archive: OwnedFd) -> Result<()> {
+        let init = &self.0.init;
         let packed: Result<(), sandlot_tree::Failure> = if self.is_gvisor() {
-            init.run_in_guest(GuestJob::Export { path }, Some(archive))
+            init.run_in_guest(GuestJob::Export { path, named }, Some(archive))
                 .await?
         } else {
             let mounts = init.namespace(Namespace::Mount).await?;
             let carried = vec![mounts, init.namespace(Namespace::User).await?, archive];
-            self.launcher().run(Job::Export { path }, carried).await?
+            self.launcher().run(Job::Export { path, named }, carried).await?
         };
         Ok(packed?)
     }

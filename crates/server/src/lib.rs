@@ -7,6 +7,7 @@ mod dashboard;
 mod gateway;
 mod grpc;
 mod http_error;
+mod inspect;
 mod routes;
 mod rpc;
 mod tokens;

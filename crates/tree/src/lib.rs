@@ -10,12 +10,14 @@
 mod changes;
 mod checksum;
 mod copy;
+mod diff;
 mod entry;
 mod failure;
 mod headers;
 mod layer;
 mod meter;
 mod mode;
+mod named;
 mod pack;
 mod path;
 mod remove;
@@ -35,10 +37,12 @@ use serde_json::{Value, json};
 
 pub use changes::Changes;
 pub use copy::CopySpec;
+pub use diff::Change;
 pub use entry::Meta;
 pub use failure::{Failure, FailureKind};
 pub use meter::TarMeter;
 pub use mode::ModeChange;
+pub use named::{pack_named, unpack_named};
 pub use pack::pack;
 pub use remove::remove;
 pub use stack::directories_to;
@@ -92,6 +96,13 @@ pub enum Request {
     },
     /// Turns the upper directory of a container that has ended into a layer. Answers [`NewLayer`].
     Adopt { upper: PathBuf, target: Target },
+    /// Moves it like that, but reads no file for a checksum. Answers [`Usage`].
+    Keep { upper: PathBuf, target: Target },
+    /// Answers what an upper directory changes in the layers beneath it: each [`Change`] with its path.
+    Diff {
+        lowers: Vec<PathBuf>,
+        upper: PathBuf,
+    },
     /// Makes the layer of a Dockerfile's COPY. Answers [`NewLayer`].
     Copy { spec: CopySpec, target: Target },
     /// Answers the paths that a pattern matches, as strings.
@@ -133,7 +144,10 @@ impl Request {
             }
             Self::Merge { layers, target } => (all(layers), vec![], Some(target)),
             Self::Changes { upper, target, .. } => (vec![&**upper], vec![], Some(target)),
-            Self::Adopt { upper, target } => (vec![], vec![parent(upper)], Some(target)),
+            Self::Diff { lowers, upper } => ([all(lowers), vec![upper]].concat(), vec![], None),
+            Self::Adopt { upper, target } | Self::Keep { upper, target } => {
+                (vec![], vec![parent(upper)], Some(target))
+            }
             Self::Copy { spec, target } => (all(&spec.from), vec![], Some(target)),
             Self::Volume { tree, job } => return volume::folders(tree, job),
         };
@@ -174,6 +188,8 @@ pub fn serve(request: Request) -> Result<Value, Failure> {
             target,
         } => json!(target.describe(empty(owner, mode, &target)?)?),
         Request::Adopt { upper, target } => json!(target.describe(adopt(upper, &target)?)?),
+        Request::Keep { upper, target } => json!(adopt(upper, &target)?),
+        Request::Diff { lowers, upper } => json!(diff::diff(&lowers, upper)?),
         Request::Copy { spec, target } => json!(target.describe(copy::copy(&spec, &target)?)?),
         Request::Glob { layers, pattern } => {
             let paths = copy::expand(&Stack::open(&layers)?, &pattern, false)?;

@@ -30,7 +30,7 @@ pub fn pack(directory: &Path, out: impl Write) -> Result<(), Failure> {
     finished.at("pack", directory)
 }
 
-fn append(tar: &mut Builder<impl Write>, entry: Entry) -> io::Result<()> {
+pub fn append(tar: &mut Builder<impl Write>, entry: Entry) -> io::Result<()> {
     let Entry { path, meta, kind } = entry;
     let mut header = Header::new_gnu();
     header.set_mode(meta.mode);

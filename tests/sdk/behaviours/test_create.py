@@ -6,7 +6,7 @@ import modal
 import pytest
 from modal.exception import InvalidError, NotFoundError
 
-from support import BACKEND, covers, sh, unique
+from support import BACKEND, BUSYBOX, covers, sh, unique
 from support.images import from_registry
 
 
@@ -198,3 +198,19 @@ def test_an_app_is_found_only_once_it_has_been_created(api):
     with pytest.raises(NotFoundError, match=name):
         api.App.lookup(name)
     assert api.App.lookup(name, create_if_missing=True).app_id == api.App.lookup(name).app_id
+
+
+@covers("Sandbox.create", evidence="docs reported")
+def test_modal_sets_the_path_of_local_modules_and_six_thread_variables(create):
+    found = environment(create(cpu=1.5))
+    libraries = ("OMP", "OPENBLAS", "MKL", "BLIS", "ORT_INTER_OP", "ORT_INTRA_OP")
+    assert {found[f"{name}_NUM_THREADS"] for name in libraries} == {"2"}
+    assert found["PYTHONPATH"] == "/pkg/:/root/"
+    assert environment(create(env={"PYTHONPATH": "/mine"}))["PYTHONPATH"] == "/mine"
+
+
+@covers("Sandbox.create", evidence="unknown")
+def test_an_entrypoint_of_one_empty_word_is_none(daemon):
+    base = modal.Image.from_registry(BUSYBOX).entrypoint(["false"])
+    sb = daemon.create("echo", "hi", image=base.dockerfile_commands('ENTRYPOINT [""]'))
+    assert sb.stdout.read() == "hi\n"

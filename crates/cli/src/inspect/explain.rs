@@ -60,11 +60,39 @@ fn lines(record: &Record) -> Vec<String> {
         ("Largest processes", largest(record)),
         ("Denied connections", denials(record)),
         ("What to change", advice(record)),
+        ("To look closer", next_commands(record)),
     ] {
         if !body.is_empty() {
             lines.extend([String::new(), title.to_owned()]);
             lines.extend(body.iter().map(|line| format!("  {}", visible(line))));
         }
+    }
+    lines
+}
+
+fn next_commands(record: &Record) -> Vec<String> {
+    let has_files = record.status.result().is_none() || record.history.files_were_kept;
+    let has_output = record
+        .processes()
+        .any(|(_, it)| it.stdout.bytes + it.stderr.bytes > 0);
+    let commands = [
+        ("logs", has_output),
+        ("shell", has_files),
+        ("diff", has_files),
+    ]
+    .into_iter();
+    let useful = commands.filter(|(_, is_useful)| *is_useful && record.has_failed());
+    let mut lines: Vec<_> = useful
+        .map(|(command, _)| format!("sandlot {command} {}", record.id))
+        .collect();
+    let is_at_fault =
+        |it: &&ProcessRecord| it.ran_out_of_memory || it.outcome.is_some_and(Outcome::is_failure);
+    let at_fault = record
+        .commands()
+        .rfind(is_at_fault)
+        .filter(|it| it.stdout.bytes + it.stderr.bytes > 0);
+    if let Some(number) = at_fault.and_then(|it| it.number) {
+        lines[0] += &format!(" --exec {number}");
     }
     lines
 }
@@ -173,7 +201,7 @@ fn commands(record: &Record) -> Vec<String> {
         let when = match source {
             Source::Main => "main".into(),
             Source::Sidecar(_) => "sidecar".into(),
-            Source::Command(number) => format!("{number} +{since}"),
+            Source::Command(_) => format!("+{since}"),
         };
         let command = brief(&words::command(process), LINE_LENGTH);
         [when, words::outcome(process), command]
@@ -186,6 +214,11 @@ fn commands(record: &Record) -> Vec<String> {
     }
     for ((_, process), line) in shown.iter().zip(table::lines(&rows)) {
         lines.push(line);
+        lines.extend(
+            process
+                .ran_out_of_memory
+                .then(|| "  this one ran out of memory".into()),
+        );
         lines.extend(last_lines(process));
         lines.extend(tree(record, process));
     }

@@ -22,8 +22,10 @@ pub enum Role {
     /// A container beside a sandbox's main one.
     Sidecar,
     Function(FunctionId),
-    /// One RUN of an image build. No call of Modal's API lists it.
+    /// One RUN of an image build.
     BuildStep,
+    /// Holds the kept files of an ended sandbox, for `sandlot shell` or `cp`.
+    Shell,
 }
 
 impl Role {
@@ -33,12 +35,14 @@ impl Role {
             Self::Sidecar => "sidecar",
             Self::Function(_) => "function",
             Self::BuildStep => "build_step",
+            Self::Shell => "shell",
         }
     }
 
-    /// Whether the fault rules for sandboxes apply. Only `image_build` rules match a build.
-    pub(crate) fn takes_faults(&self) -> bool {
-        *self != Self::BuildStep
+    /// Whether sandlot runs it for ends of its own. It is then in no list of Modal's API, needs no
+    /// running app, does not count towards `--max-sandboxes`, and matches no fault rule for sandboxes.
+    pub(crate) fn is_internal(&self) -> bool {
+        matches!(self, Self::BuildStep | Self::Shell)
     }
 
     pub fn function_id(&self) -> Option<&FunctionId> {

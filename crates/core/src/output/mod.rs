@@ -33,6 +33,5 @@ struct ChunkHeader {
 
 /// The folder of a sandbox's output, given the folder of its record. Its name has the format's version.
 pub fn folder(state: &Path, id: &SandboxId) -> PathBuf {
-    // A damaged record must not lead out of the folder.
-    state.join("output-v1").join(id.replace(['/', '.'], "_"))
+    state.join("output-v1").join(id.file_name())
 }

@@ -12,15 +12,15 @@ use parking_lot::Mutex;
 use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 
-use self::pump::{Tap, pump};
+pub(crate) use self::pump::Tap;
+use self::pump::pump;
 pub use self::spool::{Reader, Spool};
 pub(crate) use self::spool::{SpoolSpace, SpoolView, Writer};
 use self::stdin::{Stdin, WriteError};
 use crate::clock::unix_time;
 use crate::ids::ExecId;
-use crate::logs::{Logs, Origin};
 use crate::mask::Mask;
-use crate::model::{Outcome, Stream, is_filesystem_call};
+use crate::model::{Outcome, is_filesystem_call};
 use crate::record::{ProcessRecord, TreeEntry};
 use crate::{Error, Result};
 
@@ -60,7 +60,8 @@ pub(crate) struct Sinks {
     pub space: Arc<SpoolSpace>,
     pub stdout: Capture,
     pub stderr: Capture,
-    pub logs: Option<(Logs, Arc<Origin>)>,
+    /// For stdout and stderr.
+    pub taps: Option<[Tap; 2]>,
 }
 
 pub struct Process {
@@ -172,7 +173,8 @@ impl Process {
                 spool.close();
             }
         }
-        let drain = |source, spool: &Arc<Spool>, capture, stream| {
+        let [stdout_tap, stderr_tap] = sinks.taps.map_or([None, None], |taps| taps.map(Some));
+        let drain = |source, spool: &Arc<Spool>, capture, tap| {
             let writer = || Writer::new(spool.clone(), sinks.space.clone());
             let writer = match capture {
                 Capture::Keep => Some(writer()),
@@ -180,12 +182,6 @@ impl Process {
                 Capture::ForRecord => Some(writer().for_record()),
                 Capture::Discard => None,
             };
-            let tap = sinks.logs.clone().map(|(logs, origin)| Tap {
-                logs,
-                origin,
-                stream,
-                pieces: Default::default(),
-            });
             let cut = self.cut.clone();
             async move {
                 match source {
@@ -194,13 +190,8 @@ impl Process {
                 }
             }
         };
-        let stdout = drain(
-            Some(spawned.stdout),
-            &self.stdout,
-            sinks.stdout,
-            Stream::Stdout,
-        );
-        let stderr = drain(spawned.stderr, &self.stderr, sinks.stderr, Stream::Stderr);
+        let stdout = drain(Some(spawned.stdout), &self.stdout, sinks.stdout, stdout_tap);
+        let stderr = drain(spawned.stderr, &self.stderr, sinks.stderr, stderr_tap);
         self.progress
             .send_modify(|progress| progress.started_at = Some(unix_time()));
         async move {
@@ -315,6 +306,11 @@ impl Process {
                 ))
             }
         }
+    }
+
+    /// Does nothing unless it runs on a terminal.
+    pub(crate) fn resize_terminal(&self, size: sandlot_runtime::TerminalSize) {
+        self.stdin.resize(size.rows, size.cols);
     }
 
     pub async fn end_stdin(&self) {

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use bytes::Bytes;
 use rustix::buffer::spare_capacity;
 use rustix::io::Errno;
-use tokio::io::Interest;
+use tokio::io::{AsyncWriteExt, DuplexStream, Interest};
 use tokio_util::sync::CancellationToken;
 
 use super::spool::{CHUNK, HEAD, Writer};
@@ -18,24 +18,55 @@ use crate::{Error, Result};
 
 /// Enough to empty a pipe or a terminal, and a bound for a writer that never stops.
 const READS_AFTER_CUT: usize = 32;
+const SMALL_CHUNK: usize = 64 << 10;
 
-/// Copies a stream to the app's logs as well.
-pub(super) struct Tap {
-    pub logs: Logs,
-    pub origin: Arc<Origin>,
-    pub stream: Stream,
-    pub pieces: TextPieces,
+/// Where a stream is copied to, beside its spool.
+pub(crate) enum Tap {
+    /// The app's logs.
+    Logs {
+        logs: Logs,
+        origin: Arc<Origin>,
+        stream: Stream,
+        pieces: TextPieces,
+    },
+    /// A reader in the daemon, which holds the process up while it does not read.
+    Pipe(DuplexStream),
 }
 
 impl Tap {
-    fn add(&mut self, piece: &[u8]) {
-        self.logs
-            .add(&self.origin, self.stream, self.pieces.push(piece).0);
+    /// For stdout and stderr.
+    pub fn logs(logs: &Logs, origin: Origin) -> [Self; 2] {
+        let origin = Arc::new(origin);
+        [Stream::Stdout, Stream::Stderr].map(|stream| Self::Logs {
+            logs: logs.clone(),
+            origin: origin.clone(),
+            stream,
+            pieces: TextPieces::default(),
+        })
+    }
+
+    /// For stdout and stderr, with their readers.
+    pub fn pipes() -> ([Self; 2], [DuplexStream; 2]) {
+        let [stdout, stderr] = [(); 2].map(|()| tokio::io::duplex(SMALL_CHUNK));
+        ([stdout.0, stderr.0].map(Self::Pipe), [stdout.1, stderr.1])
+    }
+
+    async fn add(&mut self, piece: &[u8]) {
+        match self {
+            Self::Logs {
+                logs,
+                origin,
+                stream,
+                pieces,
+            } => logs.add(origin, *stream, pieces.push(piece).0),
+            // Its reader is free to leave.
+            Self::Pipe(pipe) => drop(pipe.write_all(piece).await),
+        }
     }
 }
 
-/// Runs until the last writer closes. After `cut` the spool ends, but the draining goes on,
-/// so that a daemon which the command left behind gets no SIGPIPE.
+/// Runs until the last writer closes. After `cut` the spool and the tap end, but the draining goes
+/// on, so that a daemon which the command left behind gets no SIGPIPE.
 pub(super) async fn pump(
     source: OwnedFd,
     mut writer: Option<Writer>,
@@ -44,21 +75,19 @@ pub(super) async fn pump(
 ) -> Result<()> {
     let failed = || Error::during::<io::Error>("its output could not be read");
     let source = sandlot_runtime::watch(source, Interest::READABLE).map_err(failed())?;
-    let mut size = if writer.is_some() { HEAD } else { 64 << 10 };
+    let mut size = if writer.is_some() { HEAD } else { SMALL_CHUNK };
     loop {
         tokio::task::coop::consume_budget().await;
         let chunk = tokio::select! {
             biased;
-            () = cut.cancelled(), if writer.is_some() => {
-                if let Some(writer) = writer.take() {
-                    take_what_is_buffered(source.get_ref(), writer).await?;
-                }
+            () = cut.cancelled(), if writer.is_some() || tap.is_some() => {
+                Box::pin(take_what_is_buffered(source.get_ref(), writer.take(), tap.take())).await?;
                 continue;
             }
             chunk = source.async_io(Interest::READABLE, |source| read(source, size)) => chunk.map_err(failed())?,
         };
         if let Some(tap) = &mut tap {
-            tap.add(&chunk);
+            tap.add(&chunk).await;
         }
         if chunk.is_empty() {
             return Ok(());
@@ -74,11 +103,20 @@ pub(super) async fn pump(
     }
 }
 
-async fn take_what_is_buffered(source: &OwnedFd, mut writer: Writer) -> Result<()> {
+async fn take_what_is_buffered(
+    source: &OwnedFd,
+    mut writer: Option<Writer>,
+    mut tap: Option<Tap>,
+) -> Result<()> {
     for _ in 0..READS_AFTER_CUT {
-        match read(source, CHUNK) {
-            Ok(chunk) if !chunk.is_empty() => writer.append(chunk).await?,
-            _ => break,
+        let Some(chunk) = read(source, CHUNK).ok().filter(|chunk| !chunk.is_empty()) else {
+            break;
+        };
+        if let Some(tap) = &mut tap {
+            tap.add(&chunk).await;
+        }
+        if let Some(writer) = &mut writer {
+            writer.append(chunk).await?;
         }
     }
     Ok(())

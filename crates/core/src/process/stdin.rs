@@ -87,6 +87,18 @@ impl Stdin {
         }
     }
 
+    pub fn resize(&self, ws_row: u16, ws_col: u16) {
+        let size = rustix::termios::Winsize {
+            ws_row,
+            ws_col,
+            ws_xpixel: 0,
+            ws_ypixel: 0,
+        };
+        if let Some(sink) = &self.0.lock().sink {
+            _ = rustix::termios::tcsetwinsize(sink.get_ref(), size);
+        }
+    }
+
     pub fn disconnect(&self) {
         self.0.lock().sink = None;
     }

@@ -78,14 +78,20 @@ impl Records {
     /// For reading a home's records without running a daemon. `None` if it has never had any.
     pub async fn open(home: &Path) -> Result<Option<Self>> {
         let folder = home.to_owned();
-        let open =
-            move || Store::exists_in(&folder).then(|| Store::open(&folder, Durability::Durable));
-        let Some(store) = tokio::task::spawn_blocking(open).await?.transpose()? else {
-            return Ok(None);
-        };
+        match tokio::task::spawn_blocking(move || Store::exists_in(&folder)).await? {
+            true => Self::create(home).await.map(Some),
+            false => Ok(None),
+        }
+    }
+
+    /// Like [`Self::open`], but makes the database if there is none.
+    pub(crate) async fn create(home: &Path) -> Result<Self> {
+        let folder = home.to_owned();
+        let store = tokio::task::spawn_blocking(move || Store::open(&folder, Durability::Durable))
+            .await??;
         let records = Self::new(home, home, store.clone(), store);
         records.close_orphans().await?;
-        Ok(Some(records))
+        Ok(records)
     }
 
     /// Where the records and their output are: the home, or under `--fresh` the daemon's folder.

@@ -21,6 +21,19 @@ pub(crate) struct Update {
     pub dropped_samples: Vec<f64>,
 }
 
+/// A whole record, for a store that does not have it.
+impl From<Record> for Update {
+    fn from(mut record: Record) -> Self {
+        Self {
+            execs: (1..).zip(std::mem::take(&mut record.execs)).collect(),
+            first_exec: 1,
+            new_samples: std::mem::take(&mut record.history.samples),
+            dropped_samples: Vec::new(),
+            record,
+        }
+    }
+}
+
 pub(super) fn write(db: &Connection, update: &Update) -> Result<()> {
     let number = write_record(db, &update.record)?;
     write_command(db, number, 0, &update.record.main)?;

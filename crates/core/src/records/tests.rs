@@ -24,14 +24,7 @@ async fn add(records: &Records, model: &Record, number: u32, change: impl FnOnce
         ..model.clone()
     };
     change(&mut record);
-    let update = Update {
-        execs: (1..).zip(std::mem::take(&mut record.execs)).collect(),
-        first_exec: 1,
-        new_samples: std::mem::take(&mut record.history.samples),
-        dropped_samples: Vec::new(),
-        record,
-    };
-    records.save(update).await.unwrap();
+    records.save(record.into()).await.unwrap();
 }
 
 async fn ids(records: &Records, filter: RecordFilter) -> Vec<String> {

@@ -136,7 +136,6 @@ pub fn quoted(process: &ProcessRecord) -> String {
 
 pub fn outcome(process: &ProcessRecord) -> String {
     match process.outcome {
-        _ if process.ran_out_of_memory => "out of memory".into(),
         None => "running".into(),
         Some(Outcome::Code(code)) => format!("exit {code}"),
         Some(Outcome::Signal(signal)) => format!("exit {} (signal {signal})", 128 + signal),

@@ -1,6 +1,7 @@
 //! A root filesystem and an environment to run processes in: the main container, or a sidecar.
 
 use std::collections::BTreeMap;
+use std::path::PathBuf;
 use std::sync::{Arc, OnceLock};
 
 use sandlot_image::{Image, Layers, SnapshotSeries};
@@ -55,6 +56,8 @@ pub(super) struct ContainerConfig {
     refusal: Option<String>,
     terminal: Option<Terminal>,
     overlays: Vec<Image>,
+    extra_layers: Vec<PathBuf>,
+    mounts: Vec<sandlot_runtime::Mount>,
     files: Vec<(String, Vec<u8>)>,
 }
 
@@ -66,7 +69,10 @@ impl ContainerConfig {
         platform: Platform<'_>,
     ) -> Result<Self> {
         spec.check()?;
-        let image = context.images.get(&spec.image_id).await?;
+        let image = match spec.image {
+            Some(image) => image,
+            None => context.images.get(&spec.image_id).await?,
+        };
         let variables = context.secrets.resolve(spec.variables).await?;
         let config = &image.config;
         let given = network.env.into_iter().chain(variables.values).collect();
@@ -102,6 +108,8 @@ impl ContainerConfig {
                 .collect(),
             terminal: spec.terminal,
             overlays: spec.overlays,
+            extra_layers: spec.extra_layers,
+            mounts: spec.mounts,
             files: network.files.into_iter().chain(spec.files).collect(),
             image,
         };
@@ -132,7 +140,12 @@ impl ContainerConfig {
     /// It can be taken once.
     pub fn take_runtime_spec(&mut self) -> sandlot_runtime::ContainerSpec {
         let overlays = self.overlays.iter().flat_map(|it| it.layers.iter());
-        let extra_layers = self.local_files.paths.iter().chain(overlays);
+        let extra_layers = self
+            .local_files
+            .paths
+            .iter()
+            .chain(overlays)
+            .chain(&self.extra_layers);
         sandlot_runtime::ContainerSpec {
             layers: self.image.layers.clone(),
             extra_layers: extra_layers.cloned().collect(),
@@ -140,7 +153,7 @@ impl ContainerConfig {
             files: std::mem::take(&mut self.files),
             links: self.volume_layout.links.clone(),
             devices: Vec::new(),
-            mounts: self.volumes.mounts(),
+            mounts: [std::mem::take(&mut self.mounts), self.volumes.mounts()].concat(),
         }
     }
 }

@@ -14,6 +14,7 @@ use crate::Config;
 use crate::apps::Apps;
 use crate::clock::Clock;
 use crate::faults::Faults;
+use crate::kept::KeptFiles;
 use crate::logs::Logs;
 use crate::records::Records;
 use crate::secrets::Secrets;
@@ -33,6 +34,7 @@ pub(crate) struct Context {
     pub secrets: Arc<Secrets>,
     pub volumes: Volumes,
     pub records: Records,
+    pub kept: KeptFiles,
     pub logs: Logs,
     pub clock: Clock,
     pub faults: Arc<Faults>,

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use sandlot_net::{Egress, TunnelGroup};
 use sandlot_parity::Difference;
-use sandlot_runtime::{Choice, Limit, RuntimeRequest};
+use sandlot_runtime::{Backend, Choice, Limit, RuntimeRequest};
 use tracing::Instrument;
 
 use super::container::ContainerConfig;
@@ -15,7 +15,7 @@ use super::variables::Platform;
 use super::{Context, Sandbox, SandboxSpec, limits};
 use crate::apps::{App, AppState};
 use crate::clock::unix_time;
-use crate::faults::{Operation, Target};
+use crate::faults::{Operation, Plan, Target};
 use crate::model::{Definition, Ending, Lifecycle, Reason, Role};
 use crate::process::Process;
 use crate::record::History;
@@ -34,15 +34,20 @@ pub(super) async fn create(
     mut spec: SandboxSpec,
 ) -> Result<Created> {
     spec.check()?;
-    let (apps, app_id) = (&context.apps, spec.app_id.clone());
+    let (apps, app_id, is_internal) = (&context.apps, spec.app_id.clone(), spec.role.is_internal());
     let stops = apps.stops();
-    let app = apps.running(&app_id).await?;
+    let app = match is_internal {
+        true => apps.get(&app_id).await.ok(),
+        false => Some(apps.running(&app_id).await?),
+    };
     let target = Target {
-        app: Some(app.title().to_owned()),
+        app: app.as_ref().map(|app| app.title().to_owned()),
         labels: spec.labels.clone(),
         number: None,
     };
-    context.faults.fail_call(Operation::Create, &target)?;
+    if !is_internal {
+        context.faults.fail_call(Operation::Create, &target)?;
+    }
     let is_function = spec.role.function_id().is_some();
     let network = context.network.settings(&spec.egress, is_function).await?;
     let platform = Platform {
@@ -53,13 +58,14 @@ pub(super) async fn create(
     };
     let container = std::mem::take(&mut spec.container);
     let mut container = ContainerConfig::resolve(context, container, network, platform).await?;
-    if spec.labels.name.is_some() {
-        container.differences.extend(check_naming(context, &app)?);
+    if let (Some(_), Some(app)) = (&spec.labels.name, &app) {
+        container.differences.extend(check_naming(context, app)?);
     }
-    let created = admit(context, table, spec, container, &app, &target)?;
+    let created = admit(context, table, spec, container, app.as_ref(), &target)?;
     created.sandbox.save().await;
     // A stop that came between the look at the app and the admission has missed this sandbox.
-    if apps.stops() != stops
+    if !is_internal
+        && apps.stops() != stops
         && let Err(Error::Conflict(_)) = apps.running(&app_id).await
     {
         created.sandbox.end(Ending::new(Reason::AppStopped));
@@ -100,26 +106,35 @@ fn admit(
     table: &Arc<Table>,
     spec: SandboxSpec,
     container: ContainerConfig,
-    app: &Object<App>,
+    app: Option<&Object<App>>,
     target: &Target,
 ) -> Result<Created> {
-    let choice = choose_runtime(context, spec.runtime.clone())?;
+    let mut choice = choose_runtime(context, spec.runtime.clone())?;
+    // A build that a container asked for gets no nearer to the host's kernel than that container.
+    if spec.role == Role::BuildStep && spec.parent.is_none() {
+        choice.backend = Backend::Container;
+    }
     let asked = limits::requested(spec.resources, context.config.enforce_requests)?;
-    limits::enforceable(context, asked)?;
+    let bounds_for = |resources| match spec.role.is_internal() {
+        true => limits::internal(context, spec.parent.is_some()),
+        false => limits::enforceable(context, resources),
+    };
+    bounds_for(asked)?;
     // The vacancy holds the table's lock.
     let tunnel_group = tunnel_group(table, &spec);
     let name = spec.labels.name.as_deref();
     let vacancy = table.reserve(&spec.app_id, name, &spec.role)?;
-    let plan = context
-        .faults
-        .at_create(target, (spec.role == Role::User).then_some(&spec.id));
-    let bounds = limits::enforceable(context, limits::tightened(asked, &plan.limits))?;
+    let plan = match spec.role.is_internal() {
+        true => Plan::default(),
+        false => context.faults.at_create(target, (spec.role == Role::User).then_some(&spec.id)),
+    };
+    let bounds = bounds_for(limits::tightened(asked, &plan.limits))?;
     let lifetime = spec.timeout.into_iter().chain(plan.limits.timeout).min();
 
     let definition = Definition {
         app_id: spec.app_id,
-        app_name: app.title().to_owned(),
-        environment: app.environment.clone(),
+        app_name: target.app.clone().unwrap_or_default(),
+        environment: app.map(|app| app.environment.clone()).unwrap_or_default(),
         image_id: container.image.id.clone(),
         stand_ins: container.image.stand_ins.clone(),
         workdir: Some(container.workdir.clone()),
@@ -165,7 +180,9 @@ fn admit(
     sandbox.number = plan.number;
     let sandbox = Arc::new(sandbox);
 
+    let (taps, changes) = spec.step.map(|step| (step.taps, step.changes)).unzip();
     let launch = Launch {
+        taps,
         container,
         backend: choice.backend,
         limits: bounds.limits,
@@ -184,7 +201,7 @@ fn admit(
         gpus: choice.gpus,
         plan,
     };
-    let supervisor = Supervisor::new(sandbox.clone(), table.clone(), triggers, lease);
+    let supervisor = Supervisor::new(sandbox.clone(), table.clone(), triggers, lease, changes);
     let span = tracing::info_span!(parent: None, "sandbox", id = %sandbox.id);
     let run = supervisor.run(Box::new(launch), context.clock.hold());
     vacancy.fill(&sandbox, run.instrument(span));

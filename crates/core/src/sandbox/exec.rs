@@ -63,7 +63,7 @@ pub(super) async fn start(sandbox: &Arc<Sandbox>, spec: ExecSpec) -> Result<Arc<
         space: sandbox.space.clone(),
         stdout: spec.stdout,
         stderr: spec.stderr,
-        logs: None,
+        taps: None,
     };
     let exec = Exec {
         sandbox: sandbox.clone(),

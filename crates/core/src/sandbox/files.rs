@@ -159,6 +159,25 @@ pub(super) async fn snapshot(
     Ok((container.runtime.snapshot(|upper| series.take(upper, ttl))).await??)
 }
 
+/// Keeps the files of a sandbox that has ended. Nobody waits for that, so a failure is logged.
+pub(super) async fn keep(sandbox: &Sandbox, main: &Container) {
+    let (kept, config) = (&sandbox.context.kept, &main.config);
+    let outcome = kept
+        .keep(
+            &sandbox.id,
+            &config.image.id,
+            &config.local_files,
+            main.runtime.changes(),
+        )
+        .await;
+    if let Err(error) = outcome.and(kept.prune_if_disk_is_low().await) {
+        tracing::warn!(
+            "`sandlot shell` may lack the files of {}: {error}",
+            sandbox.id
+        );
+    }
+}
+
 /// One spelling for each path, so that an unmount finds its mount.
 fn absolute(path: &str) -> Result<String> {
     let parts = || Path::new(path).components();

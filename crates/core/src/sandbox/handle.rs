@@ -47,6 +47,8 @@ pub(super) struct State {
     /// Keeps the clock from moving on until an ending that has begun is complete.
     pub hold: Option<Hold>,
     pub live: Option<Arc<Live>>,
+    /// It has ended, and whatever is to be kept of its files is in place.
+    pub has_kept_its_files: bool,
 }
 
 /// Where a numbered write lies in the main process's stdin.
@@ -69,6 +71,7 @@ impl Sandbox {
             space: SpoolSpace::new(context.spool_folder.clone(), limit, recorder.dirty.clone()),
             recorder,
             state: watch::Sender::new(State {
+                has_kept_its_files: lifecycle.result().is_some(),
                 lifecycle,
                 hold: None,
                 live: None,
@@ -196,7 +199,7 @@ impl Sandbox {
         if self.is_ending() {
             return false;
         }
-        let may_be_delayed = ending.reason.is_graceful() && self.definition().role.takes_faults();
+        let may_be_delayed = ending.reason.is_graceful() && !self.definition().role.is_internal();
         let delay = may_be_delayed
             .then(|| self.context.faults.terminate_delay(&self.fault_target()))
             .flatten();

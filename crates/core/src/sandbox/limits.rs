@@ -62,6 +62,23 @@ pub(super) struct Bounds {
     pub warnings: Vec<String>,
 }
 
+/// For a build step or a shell. Only the default on processes binds it, unless `is_untrusted`: the
+/// flags were chosen for sandboxes, and an ordinary build must not fail under them.
+pub(super) fn internal(context: &Context, is_untrusted: bool) -> Result<Bounds> {
+    if is_untrusted {
+        return enforceable(context, Resources::default());
+    }
+    let pids = context.config.pids_limit.unwrap_or(0).max(DEFAULT_PIDS);
+    Ok(Bounds {
+        resources: Resources::default(),
+        limits: Limits {
+            pids: context.runtime.check_limit(Limit::Pids).ok().map(|()| pids),
+            ..Limits::default()
+        },
+        warnings: Vec::new(),
+    })
+}
+
 /// Refuses a limit that was asked for and cannot be enforced, unless `--ignore-limits` is set. A
 /// default limit only adds a warning.
 pub(super) fn enforceable(context: &Context, mut resources: Resources) -> Result<Bounds> {

@@ -12,9 +12,11 @@ mod diagnosis;
 mod earlier_logs;
 mod exec;
 mod exec_list;
+mod export;
 mod files;
 mod handle;
 mod idle;
+mod inspector;
 mod limits;
 mod meter;
 mod probe;
@@ -33,12 +35,15 @@ pub(crate) use self::context::Context;
 pub use self::create::Created;
 pub use self::files::{Files, SNAPSHOT_TTL};
 pub use self::handle::Sandbox;
+pub use self::inspector::{Inspector, OpenedShell, Shell};
 pub(crate) use self::meter::Meter;
 pub use self::service::{Listing, Sandboxes, Scope};
 pub use self::sidecars::{Sidecar, Sidecars};
+pub(crate) use self::spec::StepHooks;
 pub use self::spec::{
     BeforeStart, Check, ContainerSpec, DEFAULT_LIFETIME, ExecSpec, Probe, SandboxSpec, Terminal,
 };
+pub use sandlot_tree::Change;
 
 /// Waits until `pick` finds something in the watched value.
 async fn until<S, T>(watched: &watch::Sender<S>, mut pick: impl FnMut(&S) -> Option<T>) -> T {

@@ -46,7 +46,7 @@ async fn passes(sandbox: &Sandbox, live: &Live, check: &Check) -> bool {
         space: sandbox.space.clone(),
         stdout: Capture::Discard,
         stderr: Capture::Discard,
-        logs: None,
+        taps: None,
     };
     // The process is dropped at once, which closes the command's stdin.
     let drained =

@@ -10,7 +10,7 @@ use super::{Context, Sidecar};
 use crate::clock::unix_time;
 use crate::dirty::Dirty;
 use crate::ids::{SandboxId, SidecarId};
-use crate::model::{Definition, Labels, Source, Status};
+use crate::model::{Definition, Labels, Role, Source, Status};
 use crate::output::{self, Keeper};
 use crate::process::Process;
 use crate::record::{Attempt, History, LargeProcess, Record, Sample, Usage};
@@ -253,6 +253,9 @@ impl Saver<'_> {
     /// A failure is logged, and the next save makes up for it.
     pub async fn save(&mut self, status: Status) {
         self.recorder.dirty.clear();
+        if self.recorder.identity.definition.role == Role::Shell {
+            return;
+        }
         // First, so that a record which shows an end has all of the output.
         self.keep_output().await;
         let Some(saved) = &mut self.saved else { return };

@@ -9,7 +9,7 @@ use futures::{StreamExt, TryStreamExt};
 
 use super::recorder::Recorder;
 use super::table::Table;
-use super::{Context, Created, Sandbox, SandboxSpec, create, diagnosis, earlier_logs};
+use super::{Context, Created, Sandbox, SandboxSpec, create, diagnosis, earlier_logs, export};
 use crate::ids::{self, AppId, SandboxId};
 use crate::logs::Entry;
 use crate::model::{Ending, Lifecycle, Reason, Role};
@@ -150,7 +150,7 @@ impl Sandboxes {
     /// Users' sandboxes and functions' containers, newest first.
     pub fn running(&self) -> Vec<Arc<Sandbox>> {
         let mut running = self.table.running();
-        running.retain(|sandbox| sandbox.definition().role != Role::BuildStep);
+        running.retain(|sandbox| !sandbox.definition().role.is_internal());
         running
     }
 
@@ -330,6 +330,24 @@ impl Sandboxes {
             sandbox.end(Ending::new(Reason::AppStopped).because("its daemon stopped"));
         }
         ended
+    }
+
+    /// Has a sandbox's record, output and files outlast this daemon, even if that is fresh.
+    pub async fn keep_in_home(&self, id: &str) -> Result<()> {
+        let id = self.record(id).await?.id;
+        if self.context.config.has_private_records() {
+            self.table.bind_for_home(id);
+        }
+        Ok(())
+    }
+
+    /// Carries [`Self::keep_in_home`] out, once every sandbox has ended.
+    pub(crate) async fn move_to_home(&self) -> Result<()> {
+        let ids = self.table.take_bound_for_home();
+        if !ids.is_empty() {
+            self.save_all().await;
+        }
+        export::to_home(&self.context, ids).await
     }
 
     /// Stores what clients have waited for and read since each sandbox's end.

@@ -175,7 +175,7 @@ impl<'a> Sidecars<'a> {
         let identity = (sidecar.id.clone(), sidecar.name.clone());
         let container = Container::new(runtime, Arc::new(network), config, Some(identity));
         sidecar.container.get_or_init(|| Arc::downgrade(&container));
-        let started = start_main(sandbox, &container, &sidecar.main).await;
+        let started = start_main(sandbox, &container, &sidecar.main, None).await;
         match &started {
             Ok(_) => sidecar.apply(Event::Started { has_probe: false }),
             Err(error) => sidecar.stop(Ending::start_failed(error)),

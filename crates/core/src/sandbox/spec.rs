@@ -1,15 +1,17 @@
 //! What a caller asks for, and the bounds that Modal's server puts on it.
 
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
 use futures::future::BoxFuture;
 use sandlot_net::{ContainerNetwork, Egress, PortSpec};
 use sandlot_runtime::{RuntimeRequest, TerminalSize};
+use tokio::sync::oneshot;
 
 use crate::ids::{AppId, ContainerId, ExecId, SandboxId};
 use crate::model::{LIFETIME_SECONDS, Labels, Parent, Resources, Role};
-use crate::process::Capture;
+use crate::process::{Capture, Tap};
 use crate::secrets::{Source, Values};
 use crate::volumes::VolumeMount;
 use crate::{Error, Result, ids, tags};
@@ -39,6 +41,19 @@ pub struct SandboxSpec {
     pub exit_grace: Option<Duration>,
     pub parent: Option<Parent>,
     pub before_start: Option<BeforeStart>,
+    pub step: Option<StepHooks>,
+}
+
+/// How a build gets the output and the files of its step.
+pub struct StepHooks {
+    pub(crate) taps: [Tap; 2],
+    pub(crate) changes: oneshot::Sender<LastChanges>,
+}
+
+/// What a container that has ended changed in its root. The folder stays until this is dropped.
+pub(crate) struct LastChanges {
+    pub folder: PathBuf,
+    pub(super) _in_use: oneshot::Sender<()>,
 }
 
 /// Runs once the network is up, and gives more variables for the sandbox's processes.
@@ -49,9 +64,15 @@ pub type BeforeStart =
 #[derive(Default)]
 pub struct ContainerSpec {
     pub image_id: String,
+    /// Takes the place of `image_id`.
+    pub image: Option<sandlot_image::Image>,
     pub mount_ids: Vec<String>,
     /// Images to lay over the image and the mounts.
     pub overlays: Vec<sandlot_image::Image>,
+    /// More layers over those, bottom first, which the caller keeps in place.
+    pub extra_layers: Vec<PathBuf>,
+    /// Folders whose changes end with the container.
+    pub mounts: Vec<sandlot_runtime::Mount>,
     /// Absolute paths and contents.
     pub files: Vec<(String, Vec<u8>)>,
     pub volumes: Vec<VolumeMount>,
@@ -138,7 +159,7 @@ impl ExecSpec {
     }
 }
 
-fn check_command(argv: &[String], workdir: &Option<String>) -> Result<()> {
+pub(super) fn check_command(argv: &[String], workdir: &Option<String>) -> Result<()> {
     if argv.is_empty() {
         return invalid("The command is empty: give at least the program to run.");
     }

@@ -8,17 +8,19 @@ use futures::future::OptionFuture;
 use rustix::process::Signal;
 use sandlot_net::{Attachment, ContainerNetwork, Egress, Layout, PortSpec, TunnelGroup};
 use sandlot_runtime::{Backend, Exit, GpuLease, Limits, MemoryKill, ProcessHandle};
+use tokio::sync::oneshot;
 use tracing::Instrument;
 
 use super::container::{Container, ContainerConfig, Live};
+use super::spec::LastChanges;
 use super::table::Table;
-use super::{BeforeStart, Probe, SNAPSHOT_TTL, Sandbox, diagnosis, files, probe, sampler};
-use crate::Result;
+use super::{BeforeStart, Probe, SNAPSHOT_TTL, Sandbox, diagnosis, files, probe, sampler, until};
 use crate::clock::{Hold, fired, unix_time};
 use crate::faults::Plan;
 use crate::logs::Origin;
 use crate::model::{Ending, Event, Outcome, Reason};
-use crate::process::{Capture, Process, Sinks};
+use crate::process::{Capture, Process, Sinks, Tap};
+use crate::{Keep, Result};
 
 /// What it takes to start a sandbox.
 pub(super) struct Launch {
@@ -29,6 +31,8 @@ pub(super) struct Launch {
     pub tunnel_group: TunnelGroup,
     pub ports: Vec<PortSpec>,
     pub before_start: Option<BeforeStart>,
+    /// Takes the main process's output, in place of clients and the app's logs.
+    pub taps: Option<[Tap; 2]>,
 }
 
 /// What makes a sandbox start, become ready or end without a request.
@@ -51,6 +55,8 @@ pub(super) struct Supervisor {
     live: Option<Arc<Live>>,
     main: Option<ProcessHandle>,
     gpus: Option<GpuLease>,
+    /// Takes its files at its end.
+    heir: Option<oneshot::Sender<LastChanges>>,
 }
 
 impl Supervisor {
@@ -59,6 +65,7 @@ impl Supervisor {
         table: Arc<Table>,
         triggers: Triggers,
         gpus: Option<GpuLease>,
+        heir: Option<oneshot::Sender<LastChanges>>,
     ) -> Self {
         Self {
             sandbox,
@@ -67,6 +74,7 @@ impl Supervisor {
             live: None,
             main: None,
             gpus,
+            heir,
         }
     }
 
@@ -159,7 +167,7 @@ impl Supervisor {
         if let Some(gpus) = &self.gpus {
             gpus.update_library_cache(&live.main.runtime).await;
         }
-        self.main = start_main(sandbox, &live.main, &sandbox.main).await?;
+        self.main = start_main(sandbox, &live.main, &sandbox.main, launch.taps).await?;
         if let Some(main) = self.main.clone() {
             let (owner, at_exit) = (sandbox.clone(), self.triggers.plan.at_main_exit);
             let follow = async move {
@@ -269,7 +277,7 @@ impl Supervisor {
 
     /// The one place where a sandbox ends. Its result shows only once all that it leaves is in place.
     async fn finish(&mut self, mut ending: Ending) {
-        let sandbox = &self.sandbox;
+        let (heir, sandbox) = (self.heir.take(), &self.sandbox);
         if let Some(live) = &self.live {
             sandbox.measure(live).await;
             sandbox.recorder.add_sample();
@@ -290,6 +298,8 @@ impl Supervisor {
             sandbox.measure(live).await;
             live.main.commit_at_end(&sandbox.id, &mut ending).await;
         }
+        let keeps_files = self.live.is_some() && self.keeps_files(&ending);
+        (sandbox.recorder).update(|history| history.files_were_kept = keeps_files);
         self.publish(ending).await;
 
         if sandbox.definition().exit_snapshot {
@@ -297,9 +307,33 @@ impl Supervisor {
         }
         if let Some(live) = &self.live {
             let _unused = live.files_in_use.write().await;
+            if let Some(heir) = heir {
+                let (folder, (_in_use, released)) =
+                    (live.main.runtime.changes(), oneshot::channel());
+                drop(heir.send(LastChanges { folder, _in_use }));
+                drop(released.await);
+            } else if keeps_files {
+                files::keep(sandbox, &live.main).await;
+            }
+        }
+        sandbox
+            .state
+            .send_modify(|state| state.has_kept_its_files = true);
+        if let Some(live) = &self.live {
             live.runtime.destroy().await;
         }
         self.table.evict_ended().await;
+    }
+
+    fn keeps_files(&self, ending: &Ending) -> bool {
+        let (sandbox, config) = (&self.sandbox, &self.sandbox.context.config);
+        let has_failed =
+            ending.reason.is_error() || sandbox.recorder.read(|it| it.failed_commands > 0);
+        let would_be_dropped = config.has_private_records()
+            && sandbox.context.stopping.is_cancelled()
+            && !self.table.is_bound_for_home(&sandbox.id);
+        let is_wanted = config.keep == Keep::All || (config.keep == Keep::Failed && has_failed);
+        is_wanted && !would_be_dropped && !sandbox.definition().role.is_internal()
     }
 
     /// Stores the result and frees the sandbox's name, and only then shows the result to clients.
@@ -341,6 +375,7 @@ pub(super) async fn start_main(
     sandbox: &Arc<Sandbox>,
     container: &Container,
     process: &Process,
+    taps: Option<[Tap; 2]>,
 ) -> Result<Option<ProcessHandle>> {
     let Some(spawned) = container.spawn_main().await? else {
         process.start_idle();
@@ -353,16 +388,16 @@ pub(super) async fn start_main(
         function_id: definition.role.function_id().cloned(),
         sidecar: container.sidecar.clone(),
     };
-    // No call reads a sidecar's output, so it must not count towards the sandbox's limit.
-    let capture = match container.sidecar {
-        Some(_) => Capture::ForRecord,
-        None => Capture::Keep,
+    // No call reads the output of a sidecar or a build step, so it counts towards no limit.
+    let capture = match container.sidecar.is_some() || taps.is_some() {
+        true => Capture::ForRecord,
+        false => Capture::Keep,
     };
     let sinks = Sinks {
         space: sandbox.space.clone(),
         stdout: capture,
         stderr: capture,
-        logs: Some((sandbox.context.logs.clone(), Arc::new(origin))),
+        taps: taps.or_else(|| Some(Tap::logs(&sandbox.context.logs, origin))),
     };
     let (owner, handle) = (sandbox.clone(), spawned.handle.clone());
     let drained = process.connect(spawned, sinks);

@@ -1,6 +1,6 @@
 //! A daemon's sandboxes in memory: those that run, their names, and those that ended a short while ago.
 
-use std::collections::{BTreeMap, HashMap, VecDeque};
+use std::collections::{BTreeMap, HashMap, HashSet, VecDeque};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -27,10 +27,12 @@ struct Entries {
     by_id: HashMap<SandboxId, Arc<Sandbox>>,
     /// By the time of creation, whose bits sort as it does.
     running: BTreeMap<u64, Arc<Sandbox>>,
-    /// How many of those are build steps, which `--max-sandboxes` leaves out.
-    build_steps: usize,
+    /// How many of those have an internal role, which `--max-sandboxes` leaves out.
+    internal: usize,
     named: HashMap<(AppId, String), Arc<Sandbox>>,
     ended: Ended<Arc<Sandbox>>,
+    /// Those that a fresh daemon moves into the home when it stops.
+    bound_for_home: HashSet<SandboxId>,
     is_closed: bool,
 }
 
@@ -53,10 +55,6 @@ impl Entries {
 
 fn name_key(sandbox: &Sandbox) -> Option<(AppId, String)> {
     Some((sandbox.definition().app_id.clone(), sandbox.labels().name?))
-}
-
-fn is_build_step(sandbox: &Sandbox) -> bool {
-    sandbox.definition().role == Role::BuildStep
 }
 
 /// Oldest first, with the time of each one's end.
@@ -99,7 +97,7 @@ impl Vacancy<'_> {
         entries.add_name(sandbox);
         entries.by_id.insert(sandbox.id.clone(), sandbox.clone());
         (entries.running).insert(sandbox.created_at.to_bits(), sandbox.clone());
-        entries.build_steps += usize::from(is_build_step(sandbox));
+        entries.internal += usize::from(sandbox.definition().role.is_internal());
         self.supervisors.spawn(supervisor);
     }
 }
@@ -118,8 +116,8 @@ impl Table {
         if entries.is_closed {
             return Err(Error::Conflict("The sandlot daemon is stopping.".into()));
         }
-        if let Some(most) = self.max_sandboxes.filter(|_| *role != Role::BuildStep)
-            && entries.running.len() - entries.build_steps >= most
+        if let Some(most) = self.max_sandboxes.filter(|_| !role.is_internal())
+            && entries.running.len() - entries.internal >= most
         {
             return Err(Error::Exhausted(format!(
                 "{most} sandboxes are running, which is this daemon's limit. Terminate one, or raise --max-sandboxes."
@@ -159,7 +157,7 @@ impl Table {
     pub fn retire(&self, sandbox: &Arc<Sandbox>) {
         let mut entries = self.entries.lock();
         entries.running.remove(&sandbox.created_at.to_bits());
-        entries.build_steps -= usize::from(is_build_step(sandbox));
+        entries.internal -= usize::from(sandbox.definition().role.is_internal());
         if let Some(key) = name_key(sandbox) {
             entries.named.remove(&key);
         }
@@ -189,7 +187,7 @@ impl Table {
         self.entries.lock().named.get(&key).cloned()
     }
 
-    /// Newest first, with build steps.
+    /// Newest first, of every role.
     pub fn running(&self) -> Vec<Arc<Sandbox>> {
         self.entries
             .lock()
@@ -198,6 +196,18 @@ impl Table {
             .rev()
             .cloned()
             .collect()
+    }
+
+    pub fn bind_for_home(&self, id: SandboxId) {
+        self.entries.lock().bound_for_home.insert(id);
+    }
+
+    pub fn is_bound_for_home(&self, id: &SandboxId) -> bool {
+        self.entries.lock().bound_for_home.contains(id)
+    }
+
+    pub fn take_bound_for_home(&self) -> Vec<SandboxId> {
+        self.entries.lock().bound_for_home.drain().collect()
     }
 
     pub fn is_idle(&self) -> bool {

@@ -35,6 +35,12 @@ impl Platform<'_> {
         mut env: Values,
         given: Values,
     ) -> (Values, Option<Difference>) {
+        match self.role {
+            // The builder has worked its variables out, and they win over the network's.
+            Role::BuildStep => return (given.into_iter().chain(env).collect(), None),
+            Role::Shell => return (with_defaults(env), None),
+            _ => {}
+        }
         let mut difference = None;
         for (name, value) in self.overriding() {
             let is_overridden = env.get(name).is_some_and(|own| *own != value);
@@ -47,10 +53,7 @@ impl Platform<'_> {
             }
         }
         env.extend(given);
-        for (name, value) in [("PATH", DEFAULT_PATH), ("HOME", "/root")] {
-            env.entry(name.to_owned())
-                .or_insert_with(|| value.to_owned());
-        }
+        let mut env = with_defaults(env);
         let reserved = [
             ("MODAL_SANDBOX_ID", &**self.sandbox_id),
             ("MODAL_TASK_ID", &self.sandbox_id.task_id()),
@@ -74,6 +77,14 @@ impl Platform<'_> {
         let python = [("PYTHONPATH", PYTHON_PATH), ("PYTHONHASHSEED", "0")];
         threads.chain(python.map(|(name, value)| (name, value.to_owned())))
     }
+}
+
+fn with_defaults(mut env: Values) -> Values {
+    for (name, value) in [("PATH", DEFAULT_PATH), ("HOME", "/root")] {
+        env.entry(name.to_owned())
+            .or_insert_with(|| value.to_owned());
+    }
+    env
 }
 
 #[cfg(test)]

@@ -15,7 +15,7 @@ use sandlot_home::Lease;
 use sandlot_runtime::TreeJobs;
 use sandlot_tree::{Dialect, Limits, NewLayer, Request, Target};
 
-pub use stack::{Draft, Layers};
+pub use stack::{Draft, LayerList, Layers};
 pub use trees::Summary;
 pub use worker::{Worker, append_file, from_runtime, pipe};
 
@@ -85,6 +85,14 @@ impl LayerStore {
             stack = self.merge_stored(&stack, run).await?;
         }
         Ok(Opened::Whole(stack))
+    }
+
+    /// `None` if one of them has gone.
+    pub async fn open_list(&self, list: LayerList) -> Result<Option<Layers>> {
+        Ok(match self.open_each(list.0).await? {
+            Opened::Whole(layers) => Some(layers),
+            Opened::Missing | Opened::Damaged => None,
+        })
     }
 
     /// Opens layers as they are, and unpacks what has to be.

@@ -73,7 +73,15 @@ impl Layers {
         self.held.iter().map(|(layer, _)| &*layer.id).collect()
     }
 
+    pub fn list(&self) -> LayerList {
+        LayerList(self.records())
+    }
+
     pub(crate) fn records(&self) -> Vec<Layer> {
         self.held.iter().map(|(layer, _)| layer.clone()).collect()
     }
 }
+
+/// Names stored layers, without keeping them.
+#[derive(serde::Serialize, serde::Deserialize)]
+pub struct LayerList(pub(super) Vec<Layer>);

@@ -77,6 +77,7 @@ async fn get_or_create(
             .image_registry_config
             .and_then(|config| decode::given(config.secret_id)),
         volumes: decode::volume_mounts(image.volume_mounts),
+        parent: call.container().map(|container| container.as_parent()),
     };
     let started = call.core().builds().build(build, inputs).await?;
     started

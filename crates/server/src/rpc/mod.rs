@@ -52,5 +52,6 @@ pub(crate) fn all() -> Rpcs {
     volumes::register(&mut rpcs);
     workspace::register(&mut rpcs);
     crate::control::register(&mut rpcs);
+    crate::inspect::register(&mut rpcs);
     rpcs
 }

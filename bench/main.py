@@ -40,6 +40,8 @@ ROWS: dict[str, Row] = {
     "idle-volumes": storage.idle_volumes,
     "busy": scale.busy,
     "history": scale.history,
+    "search": scale.search,
+    "keeping": scale.keeping,
     "image-size": images.size,
     "snapshots": images.series,
     "pull": images.pull,

@@ -11,13 +11,13 @@ from support.thin import ThinGateway
 
 
 class Rig:
-    def __init__(self, bench: Bench, *, gvisor: bool = False):
+    def __init__(self, bench: Bench, *options: str, gvisor: bool = False):
         self._bench = bench
         self.host = bench.cleanup.enter_context(Host())
         if gvisor:
             self.host.use_gvisor()
         self.peers = Peers(self.host.folder, bench.cleanup)
-        self.daemon: Daemon = self.host.serve("--pids-limit", 256)
+        self.daemon: Daemon = self.host.serve("--pids-limit", 256, *options)
         self.client = self.new_client()
 
     def new_client(self) -> ThinGateway:

@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from functools import partial
 from pathlib import Path
+from urllib.request import ProxyHandler, build_opener
 
 from modal_proto import api_pb2
 
@@ -137,20 +138,84 @@ def _multiply_record(database: Path, count: int) -> None:
     """Copies a real record under new ids: running that many would take a quarter of an hour."""
     with closing(sqlite3.connect(database, timeout=30)) as db:
         with db:
-            db.execute("CREATE TEMP TABLE model AS SELECT * FROM records WHERE ended LIMIT 1")
-            db.execute("CREATE TEMP TABLE model_commands AS SELECT * FROM record_commands")
-            changed = {
-                "number": "number + n",
-                "id": "id || n",
-                "created_at": "created_at - n",
-                "body": "replace(body, id, id || n)",
-            }
-            columns = [row[1] for row in db.execute("PRAGMA table_info(records)")]
-            numbers = "WITH numbers(n) AS (SELECT 1 UNION SELECT n + 1 FROM numbers WHERE n < ?)"
-            for copy in (
-                f"records SELECT {', '.join(changed.get(it, it) for it in columns)} FROM model",
-                "record_commands SELECT record + n, position, text FROM model_commands",
-            ):
-                db.execute(f"{numbers} INSERT INTO {copy}, numbers", [count])
+            [model] = db.execute("SELECT min(number) FROM records WHERE ended").fetchone()
+            [last] = db.execute("SELECT max(number) FROM records").fetchone()
+            db.execute(
+                """
+                WITH RECURSIVE numbers(n) AS (SELECT 1 UNION SELECT n + 1 FROM numbers WHERE n < ?)
+                INSERT INTO records
+                SELECT NULL, id || n, daemon, created_at - n, role, parent_id, app_id, app,
+                    'case-' || n, char(10) || 'task=' || n || char(10), state, ended,
+                    n % 1000 = 0, denied, raised, 0, replace(body, id, id || n)
+                FROM (SELECT * FROM records WHERE number = ?), numbers
+                """,
+                [count, model],
+            )
+            db.execute(
+                """
+                INSERT INTO record_execs SELECT number, position, part.body
+                FROM records, record_execs part WHERE number > ? AND record = ?
+                """,
+                [last, model],
+            )
+            db.execute(
+                """
+                WITH positions(n) AS (VALUES (1), (2), (3))
+                INSERT INTO record_commands
+                SELECT number, n, 'python -m pytest tests/test_' || number || '.py'
+                FROM records, positions WHERE number > ?
+                """,
+                [last],
+            )
         assert db.execute("SELECT count(*) FROM records").fetchone()[0] > count
         db.execute("PRAGMA wal_checkpoint(TRUNCATE)")
+
+
+def search(bench: Bench) -> Iterator[Line]:
+    """Each is a whole page of the dashboard, with its counts by cause."""
+    count, ours = bench.size(100_000, quick=1000), Rig(bench)
+    ours.time_start()
+    _multiply_record(ours.host.home / "state.db", count)
+    address = ours.daemon.cli("dashboard").out.strip()
+    opener = build_opener(ProxyHandler({}))
+
+    def load(query: str) -> float:
+        return milliseconds(lambda: opener.open(address + query).read())
+
+    queries = {
+        "no filter": "",
+        "failures": "?state=failures",
+        "the oldest one's tag": f"?tag=task%3D{count}",
+        "the oldest one's name": f"?q=case-{count}",
+        "a command of each": "?q=pytest",
+        "a word that none has": "?q=absent",
+    }
+    rivals = {name: partial(load, query) for name, query in queries.items()}
+    for figure in in_turn(bench.size(20, quick=2), rivals):
+        yield Line(f"{count:,} records, search: {figure.name}", figure, at_most=200)
+
+
+def keeping(bench: Bench) -> Iterator[Line]:
+    """Output cannot go unkept, so the other side's command prints nothing."""
+    loud, silent = Rig(bench, "--keep", "all"), Rig(bench, "--keep", "none")
+    commands = {loud: ("echo", "x" * 1000), silent: ("echo", "-n", "")}
+
+    def time_exec(each: Rig, sandbox_id: str) -> float:
+        return milliseconds(lambda: each.client.exec(sandbox_id, *commands[each]))
+
+    def time_start(each: Rig) -> float:
+        started: list[str] = []
+        elapsed = milliseconds(lambda: started.append(each.client.create()))
+        elapsed += time_exec(each, started[0])
+        each.client.terminate(started[0])
+        return elapsed
+
+    probes = {each: each.client.create() for each in commands}
+    measures = {
+        "create to first result": time_start,
+        "exec": lambda each: time_exec(each, probes[each]),
+    }
+    for work, measure in measures.items():
+        rivals = {"kept": partial(measure, loud), "nothing to keep": partial(measure, silent)}
+        ours, other = in_turn(bench.size(100, quick=5), rivals)
+        yield Line(f"Output and files kept: {work}", ours, other, at_most=1.1)

@@ -14,6 +14,7 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
             block.copy_from_slice(header.as_bytes());
         }
     }
+    sandlot_fuzz::unpack_copy(&archive);
     for dialect in [Dialect::Oci, Dialect::Native] {
         sandlot_fuzz::unpack_stack(std::slice::from_ref(&archive), dialect);
     }

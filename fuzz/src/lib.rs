@@ -4,7 +4,7 @@ use std::fs;
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
-use sandlot_tree::{Dialect, Limits, Target, pack, remove, unpack};
+use sandlot_tree::{Dialect, Limits, Target, pack, remove, unpack, unpack_named};
 
 const LIMITS: Limits = Limits {
     entries: 200,
@@ -45,6 +45,20 @@ pub fn unpack_stack(archives: &[Vec<u8>], dialect: Dialect) {
         assert!(name.starts_with("layer") || name.starts_with("copy"));
     }
     remove(&layers).unwrap();
+    assert_eq!(fs::read_dir(scratch.path()).unwrap().count(), 1);
+}
+
+/// Unpacks an archive as `sandlot cp` does. Whatever it holds, only the copy may appear.
+pub fn unpack_copy(archive: &[u8]) {
+    let scratch = tempfile::tempdir().unwrap();
+    let (victim, draft) = (scratch.path().join("victim"), scratch.path().join("draft"));
+    fs::write(&victim, "untouched").unwrap();
+    fs::create_dir(&draft).unwrap();
+    let before = state(&victim);
+    _ = unpack_named(archive, &draft);
+    assert_eq!(state(&victim), before);
+    assert!(fs::read_dir(&draft).unwrap().count() <= 1);
+    remove(&draft).unwrap();
     assert_eq!(fs::read_dir(scratch.path()).unwrap().count(), 1);
 }
 

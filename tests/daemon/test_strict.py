@@ -47,6 +47,7 @@ def test_only_a_deployed_app_has_named_sandboxes(strict):
             strict.create(app=app, name="refused")
 
 
+@pytest.mark.slow
 def test_by_default_each_passes_with_a_finding(host):
     program = f"""
         import modal
@@ -58,7 +59,7 @@ def test_by_default_each_passes_with_a_finding(host):
         run({SHOW!r}, name="plain")
         run({SHOW!r}, image=base.env({OWN!r}), env={OWN!r})
         run({SHOW!r}, image=base.env({OWN!r}))
-        run("(sleep 1; echo late) & printf early-")
+        run("(sleep 2; echo late) & printf early-")
         with modal.App().run() as ephemeral:
             run("echo named", app=ephemeral, name="worker")
     """

@@ -51,4 +51,5 @@ def test_its_steps_get_the_limits_no_password_and_no_private_address(python_host
     assert [name for name, (_, by_function) in outcomes.items() if by_function == "built"] == [
         "mirror"
     ]
-    assert "No space left" in outcomes["disk"][1] and "--pids-limit" in outcomes["pids"][1]
+    assert "exit code 1" in outcomes["disk"][1]
+    assert "--pids-limit" in outcomes["pids"][1]

@@ -246,6 +246,7 @@ pub enum GuestJob {
     /// Also carries where the archive goes.
     Export {
         path: PathBuf,
+        named: bool,
     },
 }
 

@@ -104,6 +104,7 @@ async fn measure(store: &LocalStore, config: &Config) -> anyhow::Result<Vec<Row>
             .map(|path| sandlot_tree::disk_usage(path)))
         .sum::<Result<u64, _>>()
     };
+    let (kept_count, kept_bytes) = sandlot_core::kept::space(&config.home)?;
     rows.extend([
         Row::new(
             ("dicts_and_queues", "Dicts and Queues"),
@@ -116,6 +117,7 @@ async fn measure(store: &LocalStore, config: &Config) -> anyhow::Result<Vec<Row>
             size_of(&["state.db"])?,
         ),
         Row::new(("output", "Kept output"), None, size_of(&["output"])?),
+        Row::new(("kept_files", "Kept files"), Some(kept_count), kept_bytes),
         Row::new(
             ("running", "Running daemons"),
             Some(daemons.len()),

@@ -362,7 +362,11 @@ async fn open_context(
             builder: Builder::new(builder, images.clone(), network.clone())?,
             network,
             volumes: Volumes::new(&config, dir, store.clone(), runtime.clone(), uploads)?,
-            kept: KeptFiles::new(state_folder, runtime.tree_jobs().clone(), images.clone()),
+            kept: KeptFiles::new(
+                state_folder(&config, dir),
+                runtime.tree_jobs().clone(),
+                images.clone(),
+            ),
             images,
             apps: Arc::new(Apps::new(store.clone(), &config.home, &dir.id)),
             secrets: Arc::new(Secrets::new(store.clone())),

@@ -97,7 +97,7 @@ impl KeptFiles {
         let note = serde_json::to_vec(&Note {
             image_id: image_id.to_owned(),
             local_files: local_files.list(),
-            owners: self.jobs.identity().key().to_string(),
+            owners: self.jobs.identity().key(),
             bytes: usage.bytes + usage.entries * ENTRY_BYTES,
         })?;
         let write = move || Durability::Volatile.write(&folder.join(NOTE), &note);
@@ -118,7 +118,7 @@ impl KeptFiles {
                 "The files of {id} cannot be opened: {what}. Run the sandbox again."
             ))
         };
-        if note.owners != self.jobs.identity().key().to_string() {
+        if note.owners != self.jobs.identity().key() {
             return Err(gone(
                 "they were kept under another mapping of user ids".into(),
             ));

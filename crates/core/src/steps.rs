@@ -47,8 +47,7 @@ impl Steps {
         let mounts = step.mounts.into_iter().map(|mount| Mount {
             target: mount.target,
             layers: mount.layers,
-            read_only: false,
-            guarded: false,
+            ..Mount::default()
         });
         // The step has all of its variables, and its whole command.
         step.image.id = step.image_id;

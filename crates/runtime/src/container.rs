@@ -303,7 +303,9 @@ impl Container {
         } else {
             let mounts = init.namespace(Namespace::Mount).await?;
             let carried = vec![mounts, init.namespace(Namespace::User).await?, archive];
-            self.launcher().run(Job::Export { path, named }, carried).await?
+            self.launcher()
+                .run(Job::Export { path, named }, carried)
+                .await?
         };
         Ok(packed?)
     }

@@ -22,7 +22,7 @@ const MAX_EXTENTS: u64 = 1 << 22;
 pub fn pack_named(path: &Path, out: impl Write) -> Result<(), Failure> {
     let real = fs::canonicalize(path).at("find", path)?;
     let mut tar = Builder::new(BufWriter::with_capacity(256 << 10, out));
-    let mut add = |inner: &Path, meta, kind| {
+    let mut add = |inner: &Path, meta, kind: Kind<'_>| {
         let path = Path::new(NAME).join(inner);
         append(
             &mut tar,

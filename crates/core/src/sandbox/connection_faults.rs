@@ -9,7 +9,7 @@ use super::Sandbox;
 use crate::faults::NetworkFault;
 
 pub(super) fn of(sandbox: &Arc<Sandbox>) -> Option<ConnectionFaults> {
-    let takes_faults = sandbox.definition().role.takes_faults();
+    let takes_faults = !sandbox.definition().role.is_internal();
     let sandbox = Arc::downgrade(sandbox);
     let decide = move |host: &str, port| {
         let sandbox = sandbox

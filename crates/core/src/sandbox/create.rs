@@ -126,7 +126,9 @@ fn admit(
     let vacancy = table.reserve(&spec.app_id, name, &spec.role)?;
     let plan = match spec.role.is_internal() {
         true => Plan::default(),
-        false => context.faults.at_create(target, (spec.role == Role::User).then_some(&spec.id)),
+        false => context
+            .faults
+            .at_create(target, (spec.role == Role::User).then_some(&spec.id)),
     };
     let bounds = bounds_for(limits::tightened(asked, &plan.limits))?;
     let lifetime = spec.timeout.into_iter().chain(plan.limits.timeout).min();

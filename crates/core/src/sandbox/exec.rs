@@ -132,9 +132,14 @@ impl Exec {
             process.finish(outcome);
         };
         let drained = async {
+            let mut held_at = None;
             tokio::select! {
                 drained = drained => end_if_output_is_lost(sandbox, drained),
-                () = self.watch_for_held_streams() => {}
+                () = self.watch_for_held_streams(&mut held_at) => {}
+            }
+            // The child's only write may have come together with the end of the stream.
+            if held_at.is_some_and(|bytes| bytes < self.written()) {
+                sandbox.note_difference(Difference::StreamEndsWithCommand);
             }
         };
         let watchdog = async {
@@ -188,6 +193,10 @@ impl Exec {
         }
     }
 
+    fn written(&self) -> u64 {
+        self.process.stdout.bytes() + self.process.stderr.bytes()
+    }
+
     fn note_exit(&self, outcome: Outcome) {
         tracing::debug!(?outcome, "exited");
         let has_failed = self.process.number.is_some() && outcome.is_failure();
@@ -198,7 +207,9 @@ impl Exec {
     }
 
     /// Deals with a child that keeps the command's streams open after its exit. Never returns.
-    async fn watch_for_held_streams(&self) {
+    ///
+    /// `held_at` gets the length that the output had by then.
+    async fn watch_for_held_streams(&self, held_at: &mut Option<u64>) {
         let (sandbox, process) = (&self.sandbox, &self.process);
         process.finished().await;
         if sandbox.context.config.strict {
@@ -206,6 +217,7 @@ impl Exec {
         }
         tokio::time::sleep(DRAIN_TIME).await;
         if !sandbox.is_ending() && process.mark_streams_held() {
+            *held_at = Some(self.written());
             let grown = process.more_output();
             diagnosis::note_tree(&self.container, process).await;
             sandbox.recorder.dirty.set();

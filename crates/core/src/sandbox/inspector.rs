@@ -36,7 +36,7 @@ pub struct Inspector {
 
 enum Root {
     Running(Arc<Live>),
-    Kept(KeptRoot),
+    Kept(Box<KeptRoot>),
 }
 
 /// A running sandbox with the files that were asked for.
@@ -44,12 +44,12 @@ struct Visit {
     sandbox: Arc<Sandbox>,
     live: Arc<Live>,
     /// Set if the sandbox was made for this visit, and ends with it.
-    kept: Option<KeptRoot>,
+    kept: Option<Box<KeptRoot>>,
 }
 
 impl Visit {
     /// The sandbox does not count as idle meanwhile.
-    fn begin(sandbox: Arc<Sandbox>, live: Arc<Live>, kept: Option<KeptRoot>) -> Self {
+    fn begin(sandbox: Arc<Sandbox>, live: Arc<Live>, kept: Option<Box<KeptRoot>>) -> Self {
         sandbox.activity.exec_began();
         Self {
             sandbox,
@@ -223,7 +223,7 @@ impl Inspector {
         })
         .await;
         if let Some(kept) = self.context.kept.open(&sandbox.id).await? {
-            return Ok(Root::Kept(kept));
+            return Ok(Root::Kept(Box::new(kept)));
         }
         let record = sandbox.record();
         let why = if record.status.started_at.is_none() && !record.history.files_were_kept {
@@ -270,7 +270,7 @@ impl Inspector {
     }
 }
 
-async fn visit_new(sandboxes: Sandboxes, spec: SandboxSpec, kept: KeptRoot) -> Result<Visit> {
+async fn visit_new(sandboxes: Sandboxes, spec: SandboxSpec, kept: Box<KeptRoot>) -> Result<Visit> {
     let sandbox = sandboxes.create(spec).await?.sandbox;
     let live = sandbox.live().await?;
     Ok(Visit::begin(sandbox, live, Some(kept)))

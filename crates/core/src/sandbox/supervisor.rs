@@ -14,7 +14,7 @@ use tracing::Instrument;
 use super::container::{Container, ContainerConfig, Live};
 use super::spec::LastChanges;
 use super::table::Table;
-use super::{BeforeStart, Probe, SNAPSHOT_TTL, Sandbox, diagnosis, files, probe, sampler, until};
+use super::{BeforeStart, Probe, SNAPSHOT_TTL, Sandbox, diagnosis, files, probe, sampler};
 use crate::clock::{Hold, fired, unix_time};
 use crate::faults::Plan;
 use crate::logs::Origin;

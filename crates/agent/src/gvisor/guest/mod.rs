@@ -125,11 +125,13 @@ impl Guest {
                 });
                 channel::reply(carried.next()?, outcome);
             }
-            Request::Guest(GuestJob::Export { path }) => {
+            Request::Guest(GuestJob::Export { path, named }) => {
                 let (asker, archive) = (carried.next()?, File::from(carried.next()?));
                 match fork() {
                     Ok(Some(_)) => {}
-                    Ok(None) => return Some(Box::new(move || export(asker, &path, archive))),
+                    Ok(None) => {
+                        return Some(Box::new(move || export(asker, &path, named, archive)));
+                    }
                     Err(failure) => _ = channel::reply::<()>(asker, Err(failure)),
                 }
             }
@@ -175,10 +177,14 @@ fn fork() -> Result<Option<Pid>> {
     })
 }
 
-fn export(asker: OwnedFd, path: &std::path::Path, archive: File) -> i32 {
+fn export(asker: OwnedFd, path: &std::path::Path, named: bool, archive: File) -> i32 {
     let prepared = confine::keep_only(confine::KEPT - CapabilitySet::NET_RAW)
         .and_then(|()| Ok(rustix::io::ioctl_fionbio(&archive, false)?));
     let packed = prepared.step("preparing to pack a folder");
-    channel::reply(asker, packed.map(|()| sandlot_tree::pack(path, archive)));
+    let pack = |()| match named {
+        true => sandlot_tree::pack_named(path, archive),
+        false => sandlot_tree::pack(path, archive),
+    };
+    channel::reply(asker, packed.map(pack));
     0
 }

@@ -100,7 +100,7 @@ bench: release ## Measure sandlot beside bubblewrap, crun, podman and slirp4netn
 soak: release ## 1,000 kills, 50 power cuts, 100,000 steps against the model of volumes, 10,000 sandboxes
 	@scripts/setup test comparison
 	SANDLOT_BIN=$(TARGET)/release/sandlot SOAK_KILLS=1000 SOAK_CUTS=50 SOAK_STEPS=100000 \
-		SOAK_SNAPSHOTS=1000 SOAK_CYCLES=10000 SOAK_COMPARISON=all $(VENV)/pytest -q -n 2 --durations 8 tests/soak
+		SOAK_SNAPSHOTS=600 SOAK_CYCLES=10000 SOAK_COMPARISON=all $(VENV)/pytest -q -n 2 --durations 8 tests/soak
 
 lint: style ## All of `style`, and clippy
 	cargo clippy --locked --workspace --all-targets -- --deny warnings

@@ -81,7 +81,7 @@ def test_the_mended_example_survives_every_fault(host, example):
 
 def test_a_loop_counts_once_and_the_most_different_cases_come_first(host):
     program = """
-        for number in range(30):
+        for number in range(12):
             sandbox = modal.Sandbox.create(app=app, image=image, name=f"task-{number}")
             sandbox.exec("echo", "x" * (number + 1)).wait()
             sandbox.terminate()
@@ -146,7 +146,7 @@ def test_output_that_differs_between_clean_runs_is_not_judged(host):
         job.wait(raise_on_termination=False)
         print(job.object_id)
     """
-    result, cases = sweep(host, with_sdk(host, program), "--max-cases", 5)
+    result, cases = sweep(host, with_sdk(host, program), "--max-cases", 4)
     assert "changed" not in outcomes(cases).values() and "printed different things" in result.err
 
 

@@ -1,6 +1,7 @@
 """Dockerfiles and layers as BuildKit reads them, and the forms that Modal's builder refuses."""
 
 import io
+import json
 import os
 import struct
 import tarfile
@@ -131,12 +132,17 @@ def test_what_modals_builder_refuses_is_a_finding_and_fails_under_strict(host):
         "RUN ": "a RUN with no command",
         "ENV A=${B:-c}": "its builder lacks this form",
     }
-    daemon = host.serve()
-    for line, words in forms.items():
-        image = from_registry().dockerfile_commands(line).env({"LATER": "step"})
-        assert words in " ".join(
-            daemon.cli("explain", daemon.create(image=image).object_id).out.split()
-        )
+    script = f"""
+        import modal
+        app = modal.App.lookup("forms", create_if_missing=True)
+        for line in {[*forms]!r}:
+            image = modal.Image.from_registry({BUSYBOX!r}).dockerfile_commands(line)
+            modal.Sandbox.create("true", app=app, image=image.env({{"LATER": "step"}})).wait()
+    """
+    host.run_python(script, "--report", "report.json")
+    findings = json.loads((host.folder / "report.json").read_text())["findings"]
+    for finding, words in zip(findings, forms.values(), strict=True):
+        assert finding["kind"] == "differs_on_modal" and words in finding["message"]
 
     strict = host.serve("--strict")
     for line, words in forms.items():

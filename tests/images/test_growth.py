@@ -174,7 +174,9 @@ def test_prune_drops_the_least_recently_used_cache_and_keeps_the_steps_before_a_
     days = {build("old"): 9, parent: 9, build("child", parent): 1, build("middle"): 3}
     daemon.stop()
     for image, age in days.items():
-        os.utime(host.home / "images/used" / image.object_id, (0, time.time() - age * 86400))
+        mark = host.home / "images/used" / image.object_id
+        mark.touch()
+        os.utime(mark, (0, time.time() - age * 86400))
     assert cached_after() == {"old", "parent", "child", "middle"}
     assert cached_after("--older-than", "7d") == {"parent", "child", "middle"}
     assert cached_after("--keep-size", "2.5MiB") == {"parent", "child"}
@@ -226,3 +228,14 @@ def test_listing_and_pruning_nothing_start_no_other_process(host):
         strace = ["strace", "--follow-forks", "--trace=execve,execveat", "--output", trace]
         subprocess.run([*strace, *host.command(*command)], env=host.env, check=True)
         assert trace.read_text().count("execve") == 1, command
+
+
+def test_a_link_to_a_file_of_an_earlier_snapshot_stays_a_link(daemon, sb):
+    sh(sb, "echo one > /first")
+    sb.snapshot_filesystem()
+    sh(sb, "ln /first /second")
+    linked = sb.snapshot_filesystem()
+    sh(sb, "rm /first")
+    script = "stat -c '%i %h' /first /second | uniq | cut -d' ' -f2"
+    assert output(daemon, linked, script) == "2\n"
+    assert output(daemon, sb.snapshot_filesystem(), "stat -c %h /second; ! ls /first") == "1\n"

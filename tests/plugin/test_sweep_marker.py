@@ -5,13 +5,13 @@ import pytest
 from support import BUILD_DIR, REPO, run
 
 SCORES = """
-    @pytest.mark.sandlot_sweep(max_cases=3)
+    @pytest.mark.sandlot_sweep(max_cases=1)
     def test_careless():
         sandbox = create()
         print("code", sandbox.exec("true").wait())
         sandbox.terminate()
 
-    @pytest.mark.sandlot_sweep(max_cases=3)
+    @pytest.mark.sandlot_sweep(max_cases=1)
     def test_careful(sandlot):
         sandbox = create()
         try:

@@ -15,14 +15,12 @@ IMAGE = """
     mkdir /m && cd /m && mkdir -p a/a/a a/b b/c && echo 1 > a/c && echo 2 > a/a/b && echo 3 > c \
     && echo 4 > b/c/a && ln -s ../a b/a && chmod 1770 a/b
 """
-# The overlay's link counts are off for files of the image, so names are grouped by inode.
+# A live overlay's link counts and inode numbers are off for linked files of the image.
 DESCRIBE = """
     cd /m
     find . -mindepth 1 -type d | sort | xargs -r stat -c '%n %a %u:%g %y'
     find . ! -type d | sort | xargs -r stat -c '%N %F %a %u:%g %s %y'
     find . -type f | sort | xargs -r md5sum
-    find . -type f | sort | xargs -r stat -c '%i %n' |
-        awk '{ if (!($1 in first)) first[$1] = $2; print first[$1] }'
 """
 
 

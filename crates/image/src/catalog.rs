@@ -123,14 +123,14 @@ impl Catalog {
     }
 
     /// Keeps an image from being pruned while the client that is given its id may come back with it.
-    pub async fn hand_out(self: &Arc<Self>, id: &str) -> Result<()> {
-        let id = id.to_owned();
+    pub async fn hand_out(self: &Arc<Self>, image_id: &str) -> Result<()> {
+        let id = image_id.to_owned();
         self.blocking(move |catalog| {
             catalog.uses.hand_out(&id);
-            catalog.uses.note_use(&id, true);
             Ok(())
         })
-        .await
+        .await?;
+        self.record(image_id).await.map(drop)
     }
 
     /// Every image once for each of its tags, or once if it has none.

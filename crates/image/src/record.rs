@@ -128,7 +128,11 @@ impl Record {
     /// Equal for images with the same layers and settings.
     pub fn digest(&self) -> String {
         let ids: Vec<_> = self.all_layers().map(|layer| layer.id).collect();
-        key_of(&(ids, &self.config))
+        match self.differences.is_empty() {
+            true => key_of(&(ids, &self.config)),
+            // What is built from it inherits them.
+            false => key_of(&(ids, &self.config, &self.differences)),
+        }
     }
 
     /// Bottom first.

@@ -1,6 +1,7 @@
 //! Which points of a run are alike, so that a long run gives few cases.
 
 use std::collections::HashMap;
+use std::hash::Hash;
 
 use glob::Pattern;
 
@@ -8,7 +9,27 @@ use glob::Pattern;
 const MOST_PURPOSES: usize = 8;
 /// More variants of one middle key than this are taken to be the rounds of a loop.
 const MOST_VARIANTS: usize = 3;
+/// This many items in one place are the rounds of a loop, whatever else they differ in.
+const FEWEST_ROUNDS: usize = 3;
 const MOST_PATTERN_CHARACTERS: usize = 200;
+
+/// The items, without the later rounds of loops. `place` tells where in a round an item would be.
+pub fn first_rounds<T, P: Eq + Hash>(items: &[T], place: impl Fn(&T) -> P) -> Vec<&T> {
+    let mut places = HashMap::<P, (usize, usize)>::new();
+    for (index, item) in items.iter().enumerate() {
+        places.entry(place(item)).or_insert((index, 0)).1 += 1;
+    }
+    let is_kept = |(index, item): &(usize, &T)| {
+        let (first, count) = places[&place(item)];
+        *index == first || count < FEWEST_ROUNDS
+    };
+    items
+        .iter()
+        .enumerate()
+        .filter(is_kept)
+        .map(|it| it.1)
+        .collect()
+}
 
 /// The first of each class of items. `keys` describes an item from the broadest to the finest.
 pub fn distinct<T>(items: &[T], keys: impl Fn(&T) -> [String; 3]) -> Vec<&T> {

@@ -15,7 +15,7 @@ use super::Operation;
 use crate::model::Reason;
 use crate::report::words;
 use crate::{Error, Result};
-use alike::{distinct, pattern_of, program_of, purpose_of};
+use alike::{distinct, first_rounds, pattern_of, program_of, purpose_of};
 use trace::{TracedCommand, TracedSandbox};
 
 /// Modal's own delays are of this order. A case skips most of it.
@@ -54,19 +54,24 @@ pub fn cases(trace: &Trace, again: &Trace) -> Vec<Case> {
     let sandboxes = distinct(&trace.sandboxes, |it| {
         [String::new(), it.app.clone(), it.kind.clone()]
     });
-    let kinds = HashMap::<_, _>::from_iter(trace.sandboxes.iter().map(|it| (it.number, it)));
-    let commands = distinct(&trace.commands, |command| {
-        let kind = kinds.get(&command.sandbox).map(|it| &it.kind);
-        let kind = kind.filter(|&kind| sandboxes.iter().any(|it| it.kind == *kind));
-        let pattern = format!("{} {kind:?}", pattern_of(&command.argv));
-        [
-            program_of(&command.argv),
-            purpose_of(&command.argv),
-            pattern,
-        ]
+    // Each sandbox, and the number of the one that stands for it.
+    let by_number = HashMap::<_, _>::from_iter(trace.sandboxes.iter().map(|sandbox| {
+        let same_kind = sandboxes
+            .iter()
+            .find(|it| it.app == sandbox.app && it.kind == sandbox.kind);
+        let alike = same_kind.or_else(|| sandboxes.iter().find(|it| it.app == sandbox.app));
+        (sandbox.number, (sandbox, alike.map(|it| it.number)))
+    }));
+    let class_of = |command: &TracedCommand| by_number.get(&command.sandbox).and_then(|it| it.1);
+    let commands = first_rounds(&trace.commands, |it| {
+        (class_of(it), it.number, program_of(&it.argv))
+    });
+    let commands = distinct(&commands, |it| {
+        let variant = format!("{} {:?}", pattern_of(&it.argv), class_of(it));
+        [program_of(&it.argv), purpose_of(&it.argv), variant]
     });
     for command in commands {
-        if let Some(sandbox) = kinds.get(&command.sandbox) {
+        if let Some((sandbox, _)) = by_number.get(&command.sandbox) {
             command_cases(command, sandbox, [trace, again], &mut cases);
         }
     }

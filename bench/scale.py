@@ -7,7 +7,6 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from functools import partial
 from pathlib import Path
-from urllib.request import ProxyHandler, build_opener
 
 from modal_proto import api_pb2
 
@@ -112,15 +111,6 @@ def history(bench: Bench) -> Iterator[Line]:
     for each in (new, old):
         each.client = each.new_client()
         rig.start(each.client)
-    dashboard = address(old.daemon)
-    # A text that no record has makes it read them all, and every id starts with the other.
-    searches = {text: partial(_time_search, f"{dashboard}?q={text}") for text in ("absent", "sb-")}
-    for figure in in_turn(bench.size(10, quick=2), searches):
-        yield Line(
-            f"{count:,} past sandboxes: the dashboard's search for `{figure.name}`",
-            figure,
-            at_most=200,
-        )
     for work, measure in measures.items():
         rivals = {"old": partial(measure, old), NONE: partial(measure, new)}
         ours, alone = in_turn(bench.size(50, quick=5), rivals)
@@ -176,12 +166,6 @@ def search(bench: Bench) -> Iterator[Line]:
     count, ours = bench.size(100_000, quick=1000), Rig(bench)
     ours.time_start()
     _multiply_record(ours.host.home / "state.db", count)
-    address = ours.daemon.cli("dashboard").out.strip()
-    opener = build_opener(ProxyHandler({}))
-
-    def load(query: str) -> float:
-        return milliseconds(lambda: opener.open(address + query).read())
-
     queries = {
         "no filter": "",
         "failures": "?state=failures",
@@ -190,7 +174,8 @@ def search(bench: Bench) -> Iterator[Line]:
         "a command of each": "?q=pytest",
         "a word that none has": "?q=absent",
     }
-    rivals = {name: partial(load, query) for name, query in queries.items()}
+    dashboard = address(ours.daemon)
+    rivals = {name: partial(_time_search, dashboard + query) for name, query in queries.items()}
     for figure in in_turn(bench.size(20, quick=2), rivals):
         yield Line(f"{count:,} records, search: {figure.name}", figure, at_most=200)
 

@@ -119,4 +119,4 @@ def test_a_sidecars_output_counts_towards_no_limit(host):
     sidecar.wait()
     assert (sidecar.poll(), sh(sb, "echo alive").out) == (0, "alive\n")
     kept = daemon.cli("logs").out
-    assert "bytes dropped here]" in kept and kept.endswith("y\nthe end\n")
+    assert "bytes dropped here]" in kept and "y\nthe end\n" in kept

@@ -5,7 +5,7 @@ from support.daemon import Daemon, unique
 from support.environment import BINARY, BUILD_DIR, REPO, base_env
 from support.host import Host
 from support.identity import Identity, available_identities
-from support.markers import BACKEND, SDK_VERSION, covers, refuses, sdk, warns
+from support.markers import BACKEND, SDK_VERSION, covers, differs, refuses, sdk, warns
 from support.processes import Result, hog, processes_with, run, sh, sleeper, wait_until
 
 __all__ = [
@@ -23,6 +23,7 @@ __all__ = [
     "base_env",
     "busybox_tar",
     "covers",
+    "differs",
     "hog",
     "processes_with",
     "refuses",

@@ -50,3 +50,8 @@ def applies(item: pytest.Item) -> bool:
         and mark.kwargs["backend"] in (None, BACKEND)
         for mark in item.iter_markers("sdk")
     )
+
+
+def differs(difference: str):
+    """Skips a test under `--strict`, since it shows this row of crates/parity/differences.toml."""
+    return pytest.mark.skipif(os.environ.get("SANDLOT_STRICT") == "1", reason=difference)

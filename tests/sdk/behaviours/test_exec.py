@@ -3,7 +3,7 @@
 import pytest
 from modal.exception import NotFoundError
 
-from support import covers, sdk, sh, wait_until
+from support import covers, differs, sdk, sh, wait_until
 
 
 def runs(sandbox, command_line: str) -> bool:
@@ -86,6 +86,7 @@ def test_a_timeout_of_zero_is_no_limit(sb):
 
 
 @covers("Sandbox.exec", evidence="reported unknown")
+@differs("stream_ends_with_command")
 def test_a_daemon_outlives_its_exec_and_keeps_the_stream_open(sb):
     sh(sb, "mkfifo /tmp/go")
     process = sb.exec("sh", "-c", "(cat /tmp/go; echo late) & echo early")

@@ -2,12 +2,14 @@
 
 import re
 import tarfile
+from contextlib import closing
 
 import pytest
 
 from support import Identity, sh, unique, wait_until
 from support.calls import call, with_calls
 from support.images import from_registry, member, output, tar_of
+from support.thin import ThinGateway
 
 FOREIGN = "231664:89939"
 
@@ -84,7 +86,7 @@ def throttled_periods(daemon, sandbox) -> int:
 @pytest.mark.slow
 def test_a_kill_does_not_wait_its_turn_under_a_tiny_cpu_quota(host):
     daemon = host.serve()
-    box = daemon.create(cpu=(0.05, 0.05))
+    box = daemon.create(cpu=(0.05, 0.05), timeout=3600)
     victim = box.exec("sh", "-c", "echo; while :; do :; done", timeout=600)
     next(iter(victim.stdout))
     spinner = "(while [ ! -e /go ]; do sleep 1; done; while :; do :; done)"
@@ -98,3 +100,10 @@ def test_a_kill_does_not_wait_its_turn_under_a_tiny_cpu_quota(host):
     daemon.advance("601s")
     assert victim.wait() == 137
     assert throttled_periods(daemon, box) - before < 15
+
+    # Here the start alone takes longer than the timeout.
+    with closing(ThinGateway(daemon)) as gateway:
+        before = throttled_periods(daemon, box)
+        reply = gateway.post("exec", sandbox_id=box.object_id, command=["sleep", "600"], timeout=1)
+    assert reply["timed_out"]
+    assert throttled_periods(daemon, box) - before < 30

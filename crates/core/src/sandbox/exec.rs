@@ -98,20 +98,37 @@ struct Exec {
 
 impl Exec {
     /// Returns once the command has exited and its streams have closed. `hold` stops the clock
-    /// until the command's deadline is set.
+    /// until the command has started.
     async fn run(self, command: ProcessSpec, sinks: Sinks, timeout: Option<Duration>, hold: Hold) {
         let (sandbox, process) = (&self.sandbox, &self.process);
+        let clock = &sandbox.context.clock;
+        let deadline = timeout.map(|timeout| clock.after(timeout.saturating_add(KILL_DELAY)));
+        let mut deadline = std::pin::pin!(fired(deadline));
+        let mut spawning = Box::pin(self.container.runtime.spawn(command.clone()));
         let spawned = match sandbox.is_ending() {
             true => Err(SpawnError::Gone),
-            false => self.container.runtime.spawn(command.clone()).await,
+            false => tokio::select! {
+                biased;
+                spawned = &mut spawning => spawned,
+                // Under a small CPU quota, a start can take longer than the timeout.
+                due = &mut deadline => {
+                    self.note_exit(Outcome::TimedOut);
+                    process.never_ran(Outcome::TimedOut, "", &sandbox.space).await;
+                    drop((hold, due));
+                    if let Ok(late) = spawning.await {
+                        late.handle.signal_group(Signal::KILL.as_raw()).await;
+                    }
+                    return;
+                }
+            },
         };
+        drop(spawning);
         let spawned = match spawned {
             Ok(spawned) => spawned,
             Err(error) => return self.fail_to_start(&command, error).await,
         };
         tracing::debug!("started");
-        let (handle, clock) = (spawned.handle.clone(), &sandbox.context.clock);
-        let deadline = timeout.map(|timeout| clock.after(timeout.saturating_add(KILL_DELAY)));
+        let handle = spawned.handle.clone();
         let fault_timer = self.fault.and_then(|fault| Some(clock.after(fault.after?)));
         drop((hold, command));
         let drained = process.connect(spawned, sinks);
@@ -143,7 +160,7 @@ impl Exec {
             }
         };
         let watchdog = async {
-            let hold = fired(deadline).await;
+            let hold = deadline.await;
             if process.outcome().is_none() {
                 diagnosis::note_tree(&self.container, process).await;
             }

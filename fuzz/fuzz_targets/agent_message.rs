@@ -4,7 +4,7 @@
 
 use sandlot_agent::channel::decode;
 use sandlot_agent::gvisor::Notice;
-use sandlot_agent::protocol::{Exited, Progress, Request};
+use sandlot_agent::protocol::{Event, Progress, Request};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
@@ -19,7 +19,7 @@ fn check<T: Serialize + DeserializeOwned>(packet: &[u8]) {
 
 libfuzzer_sys::fuzz_target!(|packet: &[u8]| {
     check::<Progress>(packet);
-    check::<Exited>(packet);
+    check::<Event>(packet);
     check::<Notice>(packet);
     check::<Request>(packet);
 });

@@ -73,3 +73,15 @@ def test_what_an_agent_writes_to_stderr_reaches_the_log(host):
     daemon = host.serve()
     Path(f"/proc/{launcher_of(daemon)}/fd/2").write_text("a message \x1b[2J\n")
     wait_until(lambda: r"agent: a message \x1b[2J" in daemon.log(), timeout=30)
+
+
+@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP], ids=lambda number: number.name)
+def test_a_sandbox_starts_after_a_signal_to_the_launcher_and_its_spare(host, number):
+    daemon = host.serve()
+    daemon.create("true").wait()
+    wait_until(lambda: len(usage.descendants(daemon.pid)) == 2, "the launcher and a spare")
+
+    os.killpg(launcher_of(daemon), number)
+    wait_until(lambda: TAKEOVER in daemon.log(), timeout=30)
+
+    assert sh(daemon.create(), "hostname").out == "modal\n"

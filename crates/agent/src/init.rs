@@ -15,8 +15,9 @@ use sandlot_sys::{Notification, SeccompListener};
 use crate::children::Children;
 use crate::container::cgroup::{ForkResult, Placement};
 use crate::failure::{Result, Step, log};
+use crate::held_sockets::HeldSockets;
 use crate::intercept::Interceptor;
-use crate::protocol::{Namespace, ProcessSpec, Progress, Request, SocketKind, SpawnFailure};
+use crate::protocol::{Event, Namespace, ProcessSpec, Progress, Request, SocketKind, SpawnFailure};
 use crate::{channel, exec, intercept};
 
 pub const OOM_SCORE: &str = "/proc/self/oom_score_adj";
@@ -29,6 +30,7 @@ pub struct Init {
     oom_score: File,
     own_oom_score: Vec<u8>,
     interceptor: Option<Interceptor>,
+    held: HeldSockets,
 }
 
 /// What a newly forked child has left to do.
@@ -57,6 +59,7 @@ impl Init {
                 .step(OOM_SCORE)?,
             own_oom_score: fs::read(OOM_SCORE).step(OOM_SCORE)?,
             interceptor: None,
+            held: HeldSockets::default(),
         })
     }
 
@@ -73,7 +76,8 @@ impl Init {
             _ => return,
         };
         // A path through /proc/self/fd must find nothing of init's, least of all a host's folder.
-        drop((daemon, self.children, self.oom_score, self.interceptor));
+        drop((daemon, self.children, self.oom_score));
+        drop((self.interceptor, self.held));
         match (child.task, self.placement.enter(child.placed)) {
             (Task::Help(call), Ok(())) => intercept::help(&call),
             (Task::Help(_), Err(_)) => sandlot_sys::exit_now(0),
@@ -98,10 +102,14 @@ impl Init {
     /// Returns in init when the daemon has gone, and in each child as soon as it is forked.
     fn serve(&mut self, daemon: &OwnedFd) -> std::io::Result<Option<Child>> {
         loop {
-            let [called, requested, signalled] = self.wait(daemon)?;
+            let [called, requested, signalled, has_traffic] = self.wait(daemon)?;
             // First, since a signal can interrupt a call until it has been received.
             if let Some(interceptor) = self.interceptor.as_mut().filter(|_| called) {
                 interceptor.receive();
+            }
+            // Before any exit, so that the daemon can tell what an ended command tried to reach.
+            if has_traffic {
+                self.held.release(daemon)?;
             }
             if signalled {
                 self.reap(daemon)?;
@@ -110,7 +118,7 @@ impl Init {
                 let Some((request, descriptors)) = channel::receive(daemon)? else {
                     return Ok(None);
                 };
-                if let Some(child) = self.handle(request, descriptors) {
+                if let Some(child) = self.handle(daemon, request, descriptors)? {
                     return Ok(Some(child));
                 }
             }
@@ -120,19 +128,26 @@ impl Init {
         }
     }
 
-    /// Whether there is an intercepted call, a request, and a child that has ended.
-    fn wait(&self, daemon: &OwnedFd) -> std::io::Result<[bool; 3]> {
+    /// Whether there is an intercepted call, a request, an ended child, and traffic.
+    fn wait(&self, daemon: &OwnedFd) -> std::io::Result<[bool; 4]> {
         let calls = match &self.interceptor {
             Some(interceptor) => PollFd::new(interceptor, PollFlags::IN),
             None => PollFd::new(daemon, PollFlags::empty()),
         };
-        let mut watched = [
+        let mut watched = vec![
             calls,
             PollFd::new(daemon, PollFlags::IN),
             PollFd::new(&self.children, PollFlags::IN),
         ];
+        watched.extend(
+            self.held
+                .watched()
+                .iter()
+                .map(|it| PollFd::new(it, PollFlags::IN)),
+        );
         retry_on_intr(|| poll(&mut watched, None))?;
-        Ok(watched.map(|fd| !fd.revents().is_empty()))
+        let any = |some: &[PollFd]| some.iter().any(|fd| !fd.revents().is_empty());
+        Ok([0..1, 1..2, 2..3, 3..watched.len()].map(|range| any(&watched[range])))
     }
 
     fn start_helper(&mut self) -> Option<Child> {
@@ -167,21 +182,30 @@ impl Init {
             }
         };
         let ended = self.children.reap(helper_ended)?;
-        (ended.iter()).try_for_each(|exited| channel::send(daemon, exited, &[]))
+        (ended.into_iter()).try_for_each(|it| channel::send(daemon, &Event::Exited(it), &[]))
     }
 
-    fn handle(&mut self, request: Request, descriptors: Vec<OwnedFd>) -> Option<Child> {
+    fn handle(
+        &mut self,
+        daemon: &OwnedFd,
+        request: Request,
+        descriptors: Vec<OwnedFd>,
+    ) -> std::io::Result<Option<Child>> {
         let mut descriptors = descriptors.into_iter();
+        let mut asker = || descriptors.next().ok_or(std::io::ErrorKind::InvalidData);
         match request {
             Request::Spawn { id, process } => {
-                return self.spawn(id, process, descriptors.next()?, descriptors.collect());
+                let progress = asker()?;
+                return Ok(self.spawn(id, process, progress, descriptors.collect()));
             }
             Request::SignalGroup { id, pid, signal } => self.children.signal_group(id, pid, signal),
-            Request::OpenSocket(kind) => hand_over(descriptors.next()?, open_socket(kind)),
-            Request::OpenNamespace(kind) => hand_over(descriptors.next()?, open_namespace(kind)),
+            Request::OpenSocket(kind) => hand_over(asker()?, open_socket(kind)),
+            Request::OpenNamespace(kind) => hand_over(asker()?, open_namespace(kind)),
+            Request::HoldSockets => self.held = HeldSockets::new(descriptors.collect()),
+            Request::ReleaseSockets => self.held.release(daemon)?,
             Request::Guest(_) => {}
         }
-        None
+        Ok(None)
     }
 
     fn spawn(

@@ -143,7 +143,8 @@ fn run_job(socket: OwnedFd) {
 
 fn dispatch(socket: OwnedFd, job: Job, descriptors: Vec<OwnedFd>) {
     match job {
-        Job::Container(setup) => container::run(socket, *setup, descriptors),
+        Job::Container(setup) => container::run(socket, *setup),
+        Job::Prepare { stage, owners } => container::plain::run_spare(socket, &stage, owners),
         Job::Tree {
             request,
             stdin,

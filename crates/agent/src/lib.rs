@@ -10,6 +10,7 @@ mod container;
 mod exec;
 mod failure;
 pub mod gvisor;
+mod held_sockets;
 mod init;
 mod intercept;
 pub mod launcher;
@@ -25,6 +26,8 @@ pub use failure::{Failure, HostFeature};
 pub const LAUNCHER_NAME: &str = "sandlot-agent";
 /// The folder that holds the filesystem tool in every container.
 pub const TOOL_DIRECTORY: &str = "__modal/.bin";
+/// The mount points that every container has. The tool's layer holds them.
+pub const SYSTEM_DIRECTORIES: [&str; 3] = ["proc", "dev", "sys"];
 /// The name by which SDKs run the filesystem tool.
 pub const TOOL_NAME: &str = "modal-sandbox-fs-tools";
 /// With this argument the tool forks once, and fails if it cannot. That tries a process limit.

@@ -11,10 +11,12 @@ pub type Reply<T> = Result<T, Failure>;
 /// The first message to a process that the launcher has forked.
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Job {
-    /// Carries another container's user and network namespace, if it is to share them. The reply
-    /// has an [`Attached`] for each mount. It carries init's pidfd, and for a new network namespace
-    /// the [`NETWORK_SOCKETS`]. From then on the channel holds [`Request`]s and [`Exited`]s.
+    /// The reply has an [`Attached`] for each mount. It carries init's pidfd and the
+    /// [`NETWORK_SOCKETS`]. From then on the channel holds [`Request`]s and [`Event`]s.
     Container(Box<Setup>),
+    /// Does ahead of time what all containers of [`Isolation::Namespaces`] need. The next message
+    /// must be the job for one. There is a reply only if this fails.
+    Prepare { stage: PathBuf, owners: Owners },
     /// Carries the streams that it names.
     Tree {
         request: sandlot_tree::Request,
@@ -57,6 +59,7 @@ impl Job {
     pub fn name(&self) -> &'static str {
         match self {
             Self::Container(_) => "container",
+            Self::Prepare { .. } => "prepare",
             Self::Tree { .. } => "tree",
             Self::Mount(_) | Self::MountForGuest(_) => "mount",
             Self::Unmount { .. } => "unmount",
@@ -231,6 +234,10 @@ pub enum Request {
     },
     OpenSocket(SocketKind),
     OpenNamespace(Namespace),
+    /// Carries sockets, for init to send back once one is readable. Not for gVisor.
+    HoldSockets,
+    /// Asks for them now.
+    ReleaseSockets,
     /// Only for gVisor.
     Guest(GuestJob),
 }
@@ -313,6 +320,14 @@ pub enum SpawnFailure {
     NotExecutable { errno: i32 },
     Workdir { errno: i32 },
     Other(Failure),
+}
+
+/// A message from a container's init.
+#[derive(Debug, Serialize, Deserialize)]
+pub enum Event {
+    Exited(Exited),
+    /// Carries the sockets of [`Request::HoldSockets`].
+    SocketsReleased,
 }
 
 #[derive(Debug, Serialize, Deserialize)]

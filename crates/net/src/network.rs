@@ -170,14 +170,14 @@ impl Network {
             closed: closed.clone(),
         };
         let inbound = Inbound {
-            sockets: source,
+            sockets: source.clone(),
             listeners: self.listeners.clone(),
             publication: Publication::Tunnel { open_to },
             pipes: self.pipes.clone(),
             open: watch::Sender::new(0),
             closed,
         };
-        let outbound = Outbound::start(proxy, sockets);
+        let outbound = Outbound::start(proxy, sockets, source);
         Ok(ContainerNetwork::new(outbound, inbound, port))
     }
 

@@ -9,7 +9,7 @@ use std::process::Stdio;
 
 use rustix::fs::{MemfdFlags, SealFlags, fcntl_add_seals, memfd_create};
 use rustix::process::{Pid, Signal, WaitId, WaitIdOptions, kill_process_group, waitid};
-use sandlot_agent::{LAUNCHER_NAME, TOOL_DIRECTORY, TOOL_NAME};
+use sandlot_agent::{LAUNCHER_NAME, SYSTEM_DIRECTORIES, TOOL_DIRECTORY, TOOL_NAME};
 use tokio::io::{AsyncBufReadExt, BufReader};
 use tokio::process::{Child, ChildStderr, Command};
 use tokio::signal::unix::{self, SignalKind};
@@ -116,6 +116,9 @@ fn sealed_agent() -> io::Result<File> {
 pub fn write_tool_layer(layer: &Path) -> io::Result<()> {
     let tool = layer.join(TOOL_DIRECTORY).join(TOOL_NAME);
     fs::create_dir_all(layer.join(TOOL_DIRECTORY))?;
+    for name in SYSTEM_DIRECTORIES {
+        fs::create_dir_all(layer.join(name))?;
+    }
     fs::write(&tool, AGENT)?;
     fs::set_permissions(tool, Permissions::from_mode(0o755))
 }

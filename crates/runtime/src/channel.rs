@@ -3,6 +3,7 @@
 use std::io;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 
+use rustix::net::RecvFlags;
 use sandlot_agent::channel::{self, Packet, Received};
 use sandlot_agent::protocol::Reply;
 use serde::Serialize;
@@ -67,6 +68,12 @@ impl Channel {
     pub async fn reply<T: DeserializeOwned>(&self) -> Result<(T, Vec<OwnedFd>)> {
         let (reply, descriptors) = self.receive::<Reply<T>>().await?.ok_or(Error::Gone)?;
         Ok((reply?, descriptors))
+    }
+
+    /// Whether the agent is still there, and has sent nothing.
+    pub fn is_silent(&self) -> bool {
+        let peeked = rustix::net::recv(&self.0, &mut [0; 1], RecvFlags::PEEK);
+        peeked == Err(rustix::io::Errno::AGAIN)
     }
 
     /// The agent reads the end of its input, and leaves.

@@ -1,9 +1,8 @@
 //! A running container, whichever back end it runs on.
 
 use std::io;
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::OwnedFd;
 use std::path::{Path, PathBuf};
-use std::pin::Pin;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
@@ -11,7 +10,7 @@ use sandlot_agent::protocol::{
     self, Attached, Binding, GuestJob, Isolation, Job, MountId, MountJob, Namespace, Overlay,
     Request, Setup, SocketKind,
 };
-use sandlot_sys::{NetworkSockets, SocketSource};
+use sandlot_sys::{Boxed, NetworkSockets, SocketSource, SocketsBack};
 
 use crate::cgroup::Group;
 use crate::error::{Error, Result};
@@ -101,12 +100,11 @@ struct ContainerState {
 }
 
 impl Container {
-    /// Makes `worker` a container's init, in another's user and network `namespaces` or new ones.
+    /// Makes `worker` a container's init.
     pub(crate) async fn start(
         sandbox: Arc<SandboxContext>,
         worker: Worker,
         spec: ContainerSpec,
-        namespaces: &[OwnedFd],
         is_main: bool,
     ) -> Result<Self> {
         let setup = sandbox.setup(spec, is_main)?;
@@ -117,9 +115,8 @@ impl Container {
         }
         let upper = setup.root.upper();
         let pending: Vec<_> = setup.mounts.iter().map(Pending::new).collect();
-        let namespaces: Vec<_> = namespaces.iter().map(OwnedFd::as_fd).collect();
         let job = Job::Container(Box::new(setup));
-        worker.give(&job, &namespaces).await?;
+        worker.give(&job, &[]).await?;
         let outcome = worker.outcome::<Vec<Attached>>().await;
         let (attached, handles) = outcome.map_err(remedy::set_up)?;
 
@@ -323,10 +320,21 @@ impl Container {
 }
 
 impl SocketSource for Container {
-    fn open_socket(
-        &self,
-        kind: sandlot_sys::SocketKind,
-    ) -> Pin<Box<dyn Future<Output = io::Result<OwnedFd>> + Send + '_>> {
+    fn open_socket(&self, kind: sandlot_sys::SocketKind) -> Boxed<'_, io::Result<OwnedFd>> {
         Box::pin(async move { self.open_socket(kind).await.map_err(io::Error::other) })
+    }
+
+    fn hold_sockets(&self, sockets: Vec<OwnedFd>, back: SocketsBack) -> Boxed<'_, ()> {
+        Box::pin(async move {
+            match self.0.sandbox.backend {
+                Backend::Container => self.0.init.hold_sockets(sockets, back).await,
+                // A nested container's init is too close to a workload that has every capability.
+                Backend::Gvisor | Backend::Nested => back(sockets),
+            }
+        })
+    }
+
+    fn release_sockets(&self) -> Boxed<'_, ()> {
+        Box::pin(self.0.init.release_sockets())
     }
 }

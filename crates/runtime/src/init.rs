@@ -8,12 +8,13 @@ use std::time::Duration;
 use parking_lot::Mutex;
 use rustix::process::{Signal, pidfd_send_signal};
 use sandlot_agent::channel::exactly;
-use sandlot_agent::protocol::{Exit, Exited, GuestJob, Namespace, Request};
+use sandlot_agent::protocol::{Event, Exit, Exited, GuestJob, Namespace, Request};
+use sandlot_sys::SocketsBack;
 use serde::de::DeserializeOwned;
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 use tokio::sync::watch;
-use tokio_util::sync::CancellationToken;
+use tokio_util::sync::{CancellationToken, DropGuard};
 
 use crate::cgroup::Group;
 use crate::channel::Channel;
@@ -26,6 +27,8 @@ const KILL_CHECKS: [Duration; 3] = [
     Duration::from_secs(1),
 ];
 
+const SHORTAGE_PAUSE: Duration = Duration::from_millis(100);
+
 pub struct Init {
     pub channel: Channel,
     pidfd: AsyncFd<OwnedFd>,
@@ -33,6 +36,13 @@ pub struct Init {
     waiters: Mutex<Option<Waiters>>,
     pub gone: CancellationToken,
     group: Arc<Group>,
+    held: Mutex<Option<Held>>,
+}
+
+/// Who gets the sockets that init holds.
+struct Held {
+    back: SocketsBack,
+    released: DropGuard,
 }
 
 /// Who waits for each process's exit.
@@ -50,23 +60,61 @@ impl Init {
             waiters: Mutex::new(Some(Waiters::default())),
             gone: CancellationToken::new(),
             group,
+            held: Mutex::default(),
         });
         tokio::spawn(init.clone().listen());
         Ok(init)
     }
 
-    /// Passes exits on, until init ends or says something that it should not.
+    /// Passes events on, until init ends or says something that it should not.
     async fn listen(self: Arc<Self>) {
-        while let Ok(Some((Exited { id, exit }, _))) = self.channel.receive().await {
-            if let Some(waiter) = self.take_waiter(id) {
-                waiter.send_replace(Some(exit));
+        loop {
+            match self.channel.receive().await {
+                Ok(Some((Event::Exited(Exited { id, exit }), _))) => {
+                    if let Some(waiter) = self.take_waiter(id) {
+                        waiter.send_replace(Some(exit));
+                    }
+                }
+                Ok(Some((Event::SocketsReleased, sockets))) => self.give_back(sockets),
+                // The daemon had no descriptors for the sockets.
+                Err(Error::Host { .. }) => {
+                    tokio::time::sleep(SHORTAGE_PAUSE).await;
+                    let _ = self.channel.send(&Request::ReleaseSockets, &[]).await;
+                }
+                _ => break,
             }
         }
         self.start_kill();
         // The kernel lets a PID 1 end only after every other process of its namespace.
         let _ = self.pidfd.readable().await;
         self.waiters.lock().take();
+        self.held.lock().take();
         self.gone.cancel();
+    }
+
+    pub async fn hold_sockets(&self, sockets: Vec<OwnedFd>, back: SocketsBack) {
+        let released = CancellationToken::new().drop_guard();
+        *self.held.lock() = Some(Held { back, released });
+        let carried: Vec<_> = sockets.iter().map(OwnedFd::as_fd).collect();
+        if (self.channel.send(&Request::HoldSockets, &carried).await).is_err() {
+            self.give_back(sockets);
+        }
+    }
+
+    pub async fn release_sockets(&self) {
+        let released = (self.held.lock().as_ref()).map(|held| held.released.token().clone());
+        if let Some(released) = released {
+            let _ = self.channel.send(&Request::ReleaseSockets, &[]).await;
+            self.gone.run_until_cancelled(released.cancelled()).await;
+        }
+    }
+
+    fn give_back(&self, sockets: Vec<OwnedFd>) {
+        let held = self.held.lock().take();
+        if let Some(Held { back, released }) = held {
+            back(sockets);
+            drop(released);
+        }
     }
 
     /// An id for a new process, and where its exit will show.

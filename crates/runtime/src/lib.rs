@@ -19,6 +19,7 @@ mod mounts;
 mod process;
 mod remedy;
 mod sandbox;
+mod spare;
 mod spec;
 mod tree_jobs;
 pub mod trial;
@@ -45,12 +46,13 @@ pub use sandbox::Sandbox;
 pub use sandlot_agent::DEFAULT_PATH;
 pub use sandlot_agent::process_list::{ListedProcess, Waiting};
 pub use sandlot_agent::protocol::{Exit, ProcessSpec, TerminalSize};
-pub use spec::{ContainerSpec, Limit, Limits, Mount, SandboxSpec, SidecarNetwork};
+pub use spec::{ContainerSpec, Limit, Limits, Mount, SandboxSpec};
 pub use tree_jobs::TreeJobs;
 
 use cgroup::Hierarchy;
 use error::{Step, blocking};
 use launcher::Launcher;
+use spare::Spare;
 
 pub struct RuntimeConfig {
     /// Unique among the machine's daemons. It becomes part of a cgroup's name.
@@ -68,6 +70,7 @@ struct RuntimeState {
     options: RuntimeOptions,
     gpus: Gpus,
     jobs: TreeJobs,
+    spare: Spare,
     cgroups: Hierarchy,
     scratch: PathBuf,
     serial: AtomicU64,
@@ -109,6 +112,7 @@ impl Runtime {
             options,
             gpus,
             jobs,
+            spare: Spare::default(),
             cgroups,
             scratch,
             serial: AtomicU64::new(0),
@@ -163,6 +167,7 @@ impl Runtime {
 
     /// Frees all that the runtime holds. Destroy its sandboxes first.
     pub async fn shutdown(&self) {
+        drop(self.0.spare.take_if(true).await);
         if let Err(error) = self.0.jobs.remove(&self.0.scratch).await {
             tracing::warn!("{error}");
         }

@@ -4,14 +4,12 @@ use std::fs;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
-use sandlot_agent::protocol::Namespace;
 use tokio::sync::OnceCell;
 
 use crate::container::SandboxContext;
 use crate::error::{Error, Result, Step, blocking};
 use crate::{
-    Container, ContainerSpec, MemoryKill, Runtime, SandboxSpec, SidecarNetwork, Usage, backend,
-    disk,
+    Backend, Container, ContainerSpec, MemoryKill, Runtime, SandboxSpec, Usage, backend, disk,
 };
 
 /// Dropping it destroys it in the background.
@@ -36,7 +34,11 @@ struct Containers {
 impl Sandbox {
     pub(crate) async fn create(runtime: Runtime, spec: SandboxSpec) -> Result<Self> {
         // The fork goes on while the cgroup is made.
-        let worker = runtime.launcher().fork().await?;
+        let suits_spare = spec.backend == Backend::Container && spec.limits.disk_bytes.is_none();
+        let worker = match runtime.0.spare.take_if(suits_spare).await {
+            Some(spare) => spare,
+            None => runtime.launcher().fork().await?,
+        };
         let plain = |c: &char| c.is_ascii_alphanumeric() || *c == '-';
         let name: String = spec.name.chars().filter(plain).take(64).collect();
         let name = format!("{name}-{}", runtime.serial());
@@ -65,10 +67,14 @@ impl Sandbox {
             if let Some(bytes) = spec.limits.disk_bytes {
                 disk::mount(&context.runtime, &context.disk, bytes).await?;
             }
-            Container::start(context, worker, spec.container, &[], true).await
+            Container::start(context, worker, spec.container, true).await
         };
         match start.await {
             Ok(main) => {
+                if suits_spare {
+                    let runtime = &resources.context.runtime;
+                    runtime.0.spare.replace(runtime).await;
+                }
                 resources.containers.lock().all.push(main.clone());
                 Ok(Self { main, resources })
             }
@@ -83,22 +89,11 @@ impl Sandbox {
         &self.main
     }
 
-    /// Starts a container with its own files and processes, under this sandbox's limits.
-    pub async fn add_container(
-        &self,
-        spec: ContainerSpec,
-        network: SidecarNetwork,
-    ) -> Result<Container> {
-        let namespaces = match network {
-            SidecarNetwork::Own => Vec::new(),
-            SidecarNetwork::Shared => vec![
-                self.main.init().namespace(Namespace::User).await?,
-                self.main.init().namespace(Namespace::Network).await?,
-            ],
-        };
+    /// Starts a container with its own files, processes and network, under this sandbox's limits.
+    pub async fn add_container(&self, spec: ContainerSpec) -> Result<Container> {
         let context = self.resources.context.clone();
         let worker = context.runtime.launcher().fork().await?;
-        let container = Container::start(context, worker, spec, &namespaces, false).await?;
+        let container = Container::start(context, worker, spec, false).await?;
         let mut containers = self.resources.containers.lock();
         if containers.killed {
             container.init().start_kill();

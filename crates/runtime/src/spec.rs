@@ -65,11 +65,3 @@ pub struct Mount {
     /// Whether making a hard link fails. It holds only if the container starts with such a mount.
     pub refuse_hard_links: bool,
 }
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum SidecarNetwork {
-    /// The main container's network namespace.
-    Shared,
-    /// A new one, whose sockets the sidecar gives out.
-    Own,
-}

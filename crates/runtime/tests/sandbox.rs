@@ -7,7 +7,7 @@ use std::path::PathBuf;
 
 use sandlot_runtime::{
     Backend, Container, ContainerSpec, Error, Exit, Limits, Mount, ProcessSpec, Runtime,
-    RuntimeConfig, RuntimeOptions, Sandbox, SandboxSpec, SidecarNetwork, SpawnError, TerminalSize,
+    RuntimeConfig, RuntimeOptions, Sandbox, SandboxSpec, SpawnError, TerminalSize,
 };
 use tempfile::TempDir;
 
@@ -205,7 +205,7 @@ async fn only_a_mount_that_is_asked_to_refuses_hard_links() {
             ..Mount::default()
         }),
     );
-    let container = fixture.sandbox.add_container(spec, SidecarNetwork::Own);
+    let container = fixture.sandbox.add_container(spec);
     let script = "for at in / /plain /strict; do cd $at; >a; busybox ln a b 2>&1; done";
     let said = run(&container.await.unwrap(), shell(script)).await.1;
     assert_eq!(said, "ln: b: Operation not permitted\n");
@@ -213,17 +213,13 @@ async fn only_a_mount_that_is_asked_to_refuses_hard_links() {
 }
 
 #[tokio::test]
-async fn a_second_container_shares_the_network_and_no_files() {
+async fn a_second_container_has_its_own_network_and_files() {
     let fixture = Fixture::new(Limits::default()).await;
     let (main, spec) = (fixture.sandbox.main(), busybox(&fixture.folder));
-    let second = fixture
-        .sandbox
-        .add_container(spec, SidecarNetwork::Shared)
-        .await
-        .unwrap();
+    let second = fixture.sandbox.add_container(spec).await.unwrap();
 
     let network = || shell("busybox readlink /proc/self/ns/net");
-    assert_eq!(run(main, network()).await, run(&second, network()).await);
+    assert_ne!(run(main, network()).await, run(&second, network()).await);
     assert_eq!(run(main, shell(">/mine")).await.0, Exit::Code(0));
     assert_eq!(run(&second, shell("cat /mine")).await.0, Exit::Code(1));
 
@@ -255,16 +251,10 @@ async fn too_many_layers_and_too_small_a_disk_are_refused() {
         fs::create_dir(&layer).unwrap();
         container.layers.push(layer);
     }
-    let tallest = fixture
-        .sandbox
-        .add_container(container.clone(), SidecarNetwork::Own)
-        .await;
+    let tallest = fixture.sandbox.add_container(container.clone()).await;
     assert_eq!(run(&tallest.unwrap(), shell("")).await.0, Exit::Code(0));
     container.layers.push(fixture.folder.path().to_owned());
-    let too_tall = fixture
-        .sandbox
-        .add_container(container, SidecarNetwork::Own)
-        .await;
+    let too_tall = fixture.sandbox.add_container(container).await;
     assert!(matches!(too_tall, Err(Error::Invalid(_))));
 
     let spec = SandboxSpec {

@@ -18,7 +18,9 @@ pub use process::{
     keep_ended_children, reap_children_automatically, reset_signals, tie_to_parent,
 };
 pub use seccomp::{Notification, SeccompListener, load_seccomp_filter};
-pub use socket::{NetworkSockets, SocketKind, SocketSource, network_namespace_of};
+pub use socket::{
+    Boxed, NetworkSockets, SocketKind, SocketSource, SocketsBack, network_namespace_of,
+};
 
 fn checked(result: impl Into<i64>) -> std::io::Result<i64> {
     match result.into() {

@@ -31,11 +31,18 @@ pub enum SocketKind {
 
 /// Opens more sockets, in the namespace in which a container's processes run.
 pub trait SocketSource: Send + Sync {
-    fn open_socket(
-        &self,
-        kind: SocketKind,
-    ) -> Pin<Box<dyn Future<Output = io::Result<OwnedFd>> + Send + '_>>;
+    fn open_socket(&self, kind: SocketKind) -> Boxed<'_, io::Result<OwnedFd>>;
+
+    /// Has the container's init keep `sockets`, which spares the daemon their descriptors. They
+    /// go to `back` as soon as one is readable, unless the container ends first.
+    fn hold_sockets(&self, sockets: Vec<OwnedFd>, back: SocketsBack) -> Boxed<'_, ()>;
+
+    /// Returns when init holds no sockets.
+    fn release_sockets(&self) -> Boxed<'_, ()>;
 }
+
+pub type Boxed<'a, T> = Pin<Box<dyn Future<Output = T> + Send + 'a>>;
+pub type SocketsBack = Box<dyn FnOnce(Vec<OwnedFd>) + Send>;
 
 /// The namespace in which `socket` was opened. The caller needs `CAP_NET_ADMIN` over that namespace.
 pub fn network_namespace_of(socket: impl AsFd) -> io::Result<OwnedFd> {

@@ -89,6 +89,12 @@ pub fn attach(detached: &OwnedFd, target: &Path) -> Result<()> {
     move_mount(detached, "", CWD, target, flags).step(format_args!("mounting {}", target.display()))
 }
 
+/// Moves a mount, with those inside it.
+pub fn relocate(source: &Path, target: &Path) -> Result<()> {
+    mount(Some(source), target, NONE, MsFlags::MS_MOVE, NONE)
+        .step(format_args!("mounting /{}", target.display()))
+}
+
 /// Makes the working directory the root, and lets go of every mount outside it.
 pub fn pivot() -> Result<()> {
     pivot_root(".", ".").step("switching to the new root")?;

@@ -11,18 +11,11 @@ use crate::failure::{Result, Step};
 use crate::init;
 use crate::protocol::{NETWORK_SOCKETS, Owners};
 
-/// Makes both namespaces unless they are `given`, and moves into the one for the network. Returns the
-/// user namespace, and the sockets of a new network. `proc` is the procfs of our PID namespace.
-pub fn enter_network(
-    given: Vec<OwnedFd>,
-    proc: &Path,
-    owners: Owners,
-) -> Result<(OwnedFd, Vec<OwnedFd>)> {
-    if let Ok([user, network]) = <[OwnedFd; 2]>::try_from(given) {
-        return join(network).map(|()| (user, Vec::new()));
-    }
+/// Makes both, and moves into the one for the network. Returns the user namespace, and the
+/// network's sockets. `proc` is the procfs of our PID namespace.
+pub fn enter_network(proc: &Path, owners: Owners) -> Result<(OwnedFd, Vec<OwnedFd>)> {
     let (user, network) = create(proc, owners)?;
-    join(network)?;
+    setns(network, CloneFlags::CLONE_NEWNET).step("joining the network namespace")?;
     // As under Docker, any user may bind a low port and send a ping.
     let groups = format!("0 {}", owners.count() - 1);
     for (name, value) in [
@@ -34,10 +27,6 @@ pub fn enter_network(
     }
     let sockets = NETWORK_SOCKETS.into_iter().map(init::open_socket);
     Ok((user, sockets.collect::<Result<_>>()?))
-}
-
-fn join(network: OwnedFd) -> Result<()> {
-    setns(network, CloneFlags::CLONE_NEWNET).step("joining the network namespace")
 }
 
 /// Only a process outside a user namespace can map a range of ids into it, so a child holds the

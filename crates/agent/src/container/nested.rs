@@ -49,7 +49,7 @@ pub(super) fn set_up(setup: &Setup, docker_state: &Path) -> Result<Started> {
     for kind in NETWORK_SOCKETS {
         handles.push(init::open_socket(kind)?);
     }
-    let (user, _) = namespaces::enter_network(Vec::new(), Path::new("proc"), owners)?;
+    let (user, _) = namespaces::enter_network(Path::new("proc"), owners)?;
 
     system::mount_dev(Path::new("dev"), owners)?;
     system::mount_sys()?;

@@ -29,8 +29,13 @@ pub struct Stage {
 impl Stage {
     /// Moves to a private mount namespace, with an empty tmpfs at `path`.
     pub fn enter(path: &Path) -> Result<Self> {
+        let stage = Self::enter_following_host(path)?;
+        mounts::set_propagation(MsFlags::MS_PRIVATE).map(|()| stage)
+    }
+
+    /// The same, but the host's later mounts and unmounts still show, as they do to the launcher.
+    pub fn enter_following_host(path: &Path) -> Result<Self> {
         unshare(CloneFlags::CLONE_NEWNS).creating("a mount namespace")?;
-        mounts::set_propagation(MsFlags::MS_PRIVATE)?;
         mounts::filesystem("tmpfs", path, MsFlags::empty(), "mode=755")?;
         Ok(Self {
             path: path.to_owned(),

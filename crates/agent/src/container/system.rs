@@ -28,13 +28,12 @@ const DEVICE_LINKS: [(&str, &str); 5] = [
     ("stderr", "/proc/self/fd/2"),
     ("ptmx", "pts/ptmx"),
 ];
-const READ_ONLY: [&str; 6] = [
+const READ_ONLY: [&str; 5] = [
     "proc/bus",
     "proc/fs",
     "proc/irq",
     "proc/sys",
     "proc/sysrq-trigger",
-    TOOL_DIRECTORY,
 ];
 /// What tells of the host's hardware, keys and other processes.
 const MASKED: [&str; 12] = [
@@ -69,20 +68,24 @@ pub fn write_meminfo(stage: &mut Stage, limit: u64) -> Result<PathBuf> {
     Ok(shown)
 }
 
+/// The kernel lets a user namespace mount a procfs only if there is one with no part covered. This
+/// one will be out of sight beneath /dev.
+pub fn mount_uncovered_proc() -> Result<()> {
+    filesystem("tmpfs", Path::new("dev"), INERT, "")?;
+    make_directory(Path::new("dev/proc"))?;
+    filesystem("proc", Path::new("dev/proc"), INERT, "")
+}
+
+/// What depends on the container's limits and root.
 pub fn mount_rest(stage: &mut Stage, setup: &Setup) -> Result<()> {
-    if setup.confinement.may_nest {
-        // The kernel lets a user namespace mount a procfs only if there is one with no part
-        // covered. This one is out of sight beneath /dev.
-        filesystem("tmpfs", Path::new("dev"), INERT, "")?;
-        make_directory(Path::new("dev/proc"))?;
-        filesystem("proc", Path::new("dev/proc"), INERT, "")?;
-    }
-    mount_dev(Path::new("dev"), setup.confinement.owners)?;
-    mount_sys()?;
     mount_cgroup(Path::new("sys/fs/cgroup"), &setup.cgroup, stage)?;
     if let Some(limit) = setup.memory_limit {
         bind_read_only(&write_meminfo(stage, limit)?, Path::new("proc/meminfo"))?;
     }
+    bind_read_only(Path::new(TOOL_DIRECTORY), Path::new(TOOL_DIRECTORY))
+}
+
+pub fn cover_host_files(stage: &mut Stage) -> Result<()> {
     for path in READ_ONLY.map(Path::new) {
         if path.exists() {
             bind_read_only(path, path)?;

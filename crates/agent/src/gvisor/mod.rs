@@ -43,8 +43,8 @@ const HUB: &str = "mounts";
 const GUEST_HUB: &str = "__modal/.mounts";
 const GUEST_CGROUP: &str = "sys/fs/cgroup";
 
-pub fn run(daemon: OwnedFd, setup: Setup, gvisor: &Gvisor, namespaces: Vec<OwnedFd>) {
-    let started = set_up(&daemon, &setup, gvisor, namespaces);
+pub fn run(daemon: OwnedFd, setup: Setup, gvisor: &Gvisor) {
+    let started = set_up(&daemon, &setup, gvisor);
     drop(setup);
     match started {
         Ok((relay, mounts, handles)) => {
@@ -65,7 +65,6 @@ fn set_up(
     daemon: &OwnedFd,
     setup: &Setup,
     gvisor: &Gvisor,
-    namespaces: Vec<OwnedFd>,
 ) -> Result<(Relay, Vec<Attached>, Vec<OwnedFd>)> {
     let owners = setup.confinement.owners;
     setsid().step("leaving the daemon's session")?;
@@ -76,7 +75,7 @@ fn set_up(
     let (root, detached) = mount_overlays(&mut stage, setup, &[GUEST_HUB, GUEST_CGROUP])?;
     enter_folder_for_runsc(&mut stage, &root, &gvisor.runsc)?;
     system::mount_proc()?;
-    let (user, sockets) = namespaces::enter_network(namespaces, Path::new("proc"), owners)?;
+    let (user, sockets) = namespaces::enter_network(Path::new("proc"), owners)?;
     system::mount_dev(Path::new("dev"), owners)?;
     system::mount_sys()?;
     system::mount_cgroup(Path::new(CGROUP), &setup.cgroup, &mut stage)?;

@@ -18,7 +18,7 @@ use super::HUB;
 use crate::channel;
 use crate::failure::{Result, Step, log};
 use crate::init::{hand_over, open_namespace, open_socket};
-use crate::protocol::{Exited, GuestJob, Namespace, Progress, Request, SpawnFailure};
+use crate::protocol::{Event, Exited, GuestJob, Namespace, Progress, Request, SpawnFailure};
 
 /// What the guest says unasked.
 #[derive(Serialize, Deserialize)]
@@ -103,7 +103,9 @@ impl Relay {
                 return Ok(());
             }
             match channel::receive(&self.guest)? {
-                Some((Notice::Exited(exited), _)) => channel::send(daemon, &exited, &[])?,
+                Some((Notice::Exited(exited), _)) => {
+                    channel::send(daemon, &Event::Exited(exited), &[])?
+                }
                 Some((Notice::Released(source), _)) => release(&source),
                 None => return Ok(()),
             }

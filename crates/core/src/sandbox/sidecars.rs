@@ -3,7 +3,7 @@
 use std::sync::{Arc, OnceLock, Weak};
 
 use sandlot_net::{Attachment, ContainerNetwork, Egress, Layout};
-use sandlot_runtime::{ProcessHandle, SidecarNetwork};
+use sandlot_runtime::ProcessHandle;
 use tokio::sync::watch;
 use tracing::Instrument;
 
@@ -220,10 +220,7 @@ impl<'a> Sidecars<'a> {
             faults: super::connection_faults::of(self.sandbox),
             ..Attachment::default()
         };
-        let container = live
-            .runtime
-            .add_container(spec, SidecarNetwork::Own)
-            .await?;
+        let container = live.runtime.add_container(spec).await?;
         let attach = async {
             let (sockets, source) = (container.take_sockets()?, Arc::new(container.clone()));
             Ok(context.network.attach(sockets, source, attachment).await?)

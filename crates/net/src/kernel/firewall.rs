@@ -37,11 +37,19 @@ impl Firewall {
         socket.execute(&rules::transaction(origin, policy, own))?;
         socket.execute(&refusals::subscription())?;
         sockopt::set_socket_recv_buffer_size(&socket, QUEUE_BYTES)?;
+        Self::from_parts(socket.into(), origin)
+    }
+
+    pub fn from_parts(socket: OwnedFd, origin: Origin) -> io::Result<Self> {
         Ok(Self {
-            socket: watch_readable(socket.into())?,
+            socket: watch_readable(socket)?,
             origin,
             error: Mutex::default(),
         })
+    }
+
+    pub fn into_parts(self) -> (OwnedFd, Origin) {
+        (self.socket.into_inner(), self.origin)
     }
 
     /// Blocks. `read_all` must call [`Self::read`] until the queue is empty.

@@ -2,16 +2,18 @@
 
 mod connection;
 mod dns;
+mod idle;
 mod proxy;
 mod sockets;
 mod upstream;
 
 use std::io;
 use std::net::SocketAddrV4;
-use std::sync::{Arc, Weak};
+use std::sync::Arc;
 
 use rustix::io::Errno;
 use rustix::net::{SocketFlags, accept_with, sockopt};
+use sandlot_sys::SocketSource;
 use tokio::net::TcpStream;
 use tokio::runtime::Handle;
 use tokio::sync::{Semaphore, watch};
@@ -27,6 +29,7 @@ use crate::{ACCEPT_BACKOFF, DRAIN_TIME, Error, MAX_CONNECTIONS, Result};
 use connection::Connection;
 use dns::Resolver;
 pub(crate) use dns::addresses_of;
+use idle::SocketKeeper;
 pub(crate) use proxy::Proxy;
 pub(crate) use sockets::{Sockets, Wiring};
 
@@ -35,39 +38,41 @@ const MAX_CATCH_UP: usize = 5000;
 
 pub(crate) struct Outbound {
     pub proxy: Arc<Proxy>,
-    /// The serving task owns them, so that they close when it ends. A container that needs no way
-    /// out has none on a host without nftables.
-    sockets: Weak<Sockets>,
+    /// A container that needs no way out has none on a host without nftables.
+    sockets: SocketKeeper,
     connections: Arc<Semaphore>,
     runtime: Handle,
 }
 
 impl Outbound {
-    pub fn start(proxy: Proxy, sockets: Option<Sockets>) -> Arc<Self> {
-        let sockets = sockets.map(Arc::new);
+    pub fn start(
+        proxy: Proxy,
+        sockets: Option<Sockets>,
+        source: Arc<dyn SocketSource>,
+    ) -> Arc<Self> {
         let outbound = Arc::new(Self {
             proxy: Arc::new(proxy),
-            sockets: sockets.as_ref().map(Arc::downgrade).unwrap_or_default(),
+            sockets: SocketKeeper::new(sockets, source),
             connections: Arc::new(Semaphore::new(MAX_CONNECTIONS)),
             runtime: Handle::current(),
         });
-        if let Some(sockets) = sockets {
-            let this = outbound.clone();
-            tokio::spawn(async move {
-                let closed = &this.proxy.closed;
-                closed.run_until_cancelled(this.serve(&sockets)).await;
+        let this = outbound.clone();
+        tokio::spawn(async move {
+            let serve = this.sockets.run(|sockets| this.clone().serve(sockets));
+            this.proxy.closed.run_until_cancelled(serve).await;
+            if let Some(sockets) = this.sockets.take() {
                 // Netfilter sockets can take an RCU grace period to close.
                 tokio::task::spawn_blocking(move || drop(sockets));
-            });
-        }
+            }
+        });
         outbound
     }
 
     /// Returns once the connections that `policy` does not allow have stopped.
     pub async fn replace_policy(self: &Arc<Self>, policy: Policy) -> Result<()> {
-        let this = self.clone();
+        let (this, sockets) = (self.clone(), self.sockets.fetch().await);
         let replaced = unblock(move || {
-            if let Some(sockets) = this.sockets.upgrade() {
+            if let Some(sockets) = sockets {
                 let view = this.proxy.host.view_blocking()?;
                 let applied =
                     (sockets.firewall).replace(&policy, &view.addresses, || this.catch_up());
@@ -91,7 +96,7 @@ impl Outbound {
 
     /// Takes in what the kernel has queued and the serving task has not seen yet.
     pub fn catch_up(&self) {
-        let Some(sockets) = self.sockets.upgrade() else {
+        let Some(sockets) = self.sockets.if_here() else {
             return;
         };
         let _runtime = self.runtime.enter();
@@ -99,7 +104,8 @@ impl Outbound {
         (0..MAX_CATCH_UP).all(|_| self.accept(&sockets).unwrap_or(false));
     }
 
-    async fn serve(&self, sockets: &Sockets) {
+    async fn serve(self: Arc<Self>, sockets: Arc<Sockets>) {
+        let sockets = &*sockets;
         let refusals = async {
             while sockets.firewall.arrival().await.is_ok() {
                 while self.record_refusal(sockets) {

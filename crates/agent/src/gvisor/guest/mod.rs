@@ -135,7 +135,10 @@ impl Guest {
                     Err(failure) => _ = channel::reply::<()>(asker, Err(failure)),
                 }
             }
-            Request::OpenSocket(_) | Request::OpenNamespace(_) => {}
+            Request::OpenSocket(_)
+            | Request::OpenNamespace(_)
+            | Request::HoldSockets
+            | Request::ReleaseSockets => {}
         }
         None
     }

@@ -48,6 +48,8 @@ def pytest_addoption(parser):
     help = "fail unless tests passed in each identity mode"
     parser.addoption("--every-identity", action="store_true", help=help)
     parser.addoption("--gvisor", action="store_true", help="run every sandbox under gVisor")
+    help = "the identity mode of the daemon that most tests share"
+    parser.addoption("--identity", type=Identity, default=available_identities()[0], help=help)
 
 
 def pytest_sessionfinish(session):
@@ -91,9 +93,9 @@ def shared_daemons():
 
 
 @pytest.fixture
-def daemon(shared_daemons):
+def daemon(shared_daemons, pytestconfig):
     """The daemon that most tests share: default options, and the busybox image."""
-    with lent(shared_daemons(available_identities()[0])) as daemon:
+    with lent(shared_daemons(pytestconfig.option.identity)) as daemon:
         yield daemon
 
 

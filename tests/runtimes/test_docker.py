@@ -7,6 +7,7 @@ from support import Host, covers, sdk, sh, usage, wait_until
 from support.daemon import lent
 from support.docker import DIND, build_stand_in, check_memory_kills, start_docker
 from support.mocks import GREETER_PORT, REFUSED, Mocks
+from support.site import ALPHABET, SITE_ADDRESS, SITE_NAME, Site
 from support.world import PRIVATE, PUBLIC, World
 
 pytestmark = pytest.mark.slow
@@ -32,9 +33,18 @@ def mocks():
 
 
 @pytest.fixture(scope="module")
-def serve(python_host, mocks):
+def site(mocks):
+    site = Site()
+    site.publish(mocks.world)
+    return site
+
+
+@pytest.fixture(scope="module")
+def serve(python_host, mocks, site):
     build_stand_in(python_host)
-    with Host(home=python_host.home, busybox=False, wrap=mocks.world.host.wrap) as host:
+    options = {"wrap": mocks.world.host.wrap, "env": {"SSL_CERT_FILE": str(site.certificate)}}
+    with Host(home=python_host.home, busybox=False, **options) as host:
+        host.env = {key: text for key, text in host.env.items() if "_PROXY" not in key.upper()}
         yield lambda *options: mocks.world.serve(host, "--fresh", "--allow-nesting", *options)
 
 
@@ -82,6 +92,24 @@ def test_its_containers_pass_the_policy_whatever_it_does_to_its_firewall(daemon,
     sb.terminate(wait=True)
     recorded = daemon.cli("explain", sb.object_id, "--json").out
     assert "allowed.test" in recorded and PRIVATE in recorded
+
+
+def test_what_dockerd_and_its_containers_fetch_is_recorded_and_replayed(serve, mocks, site, tmp_path):
+    dockerfile = f"""
+        FROM busybox
+        ADD https://{SITE_NAME}/file /
+        RUN wget http://{SITE_NAME}/count
+    """
+    mocks.answers[SITE_NAME] = [SITE_ADDRESS]
+    for mode in ("--record", "--replay"):
+        site.seen.clear()
+        daemon = serve(mode, tmp_path / "recording")
+        sb = start_docker(daemon)
+        sb.filesystem.write_text(dockerfile, "/app/Dockerfile")
+        sh(sb, "docker build -t made /app")
+        assert sh(sb, "docker run --rm made cat /file /count").out == f"{ALPHABET.decode()}1 0"
+        assert bool(site.seen) == (mode == "--record")
+        daemon.stop()
 
 
 def test_a_containers_memory_kill_is_its_own_and_the_sandboxs_limit_ends_all(daemon):

@@ -107,6 +107,8 @@ def test_a_bad_device_or_spec_stops_the_daemon_with_the_cause(host):
 
     unknown = refusal(*lend(host, "7"))
     assert all(word in unknown for word in ("gpu=7", "gpu=all", "broken.json", "nvidia-ctk"))
+    host.write("cdi/huge.yaml", "#" * (5 << 20))
+    assert "at most 4 MiB" in refusal(*lend(host, "7"))
     assert "the same device" in refusal(*lend(host, "1", "all"))
     assert "under gVisor" in refusal(*lend(host, "0"), "--runtime=gvisor")
     device = {"name": "0", "containerEdits": {"deviceNodes": [{"path": "/dev/none"}]}}

@@ -9,7 +9,7 @@ import modal
 import pytest
 from modal import exception as errors
 
-from support import covers, sdk, sh, unique, wait_until
+from support import Host, covers, sdk, sh, unique, wait_until
 from support.images import member, tar_of
 
 pytestmark = sdk(since="1.4.3")
@@ -146,6 +146,9 @@ def watched(sb, path, script, **options):
         events = threads.submit(collect)
         watching = "cat /proc/[0-9]*/fdinfo/* 2>/dev/null | grep -c ^inotify"
         folders = int(sh(sb, f"find {path}/ -type d | wc -l").out) if "recursive" in options else 1
+        if Host.always_gvisor:
+            # It lists no watches. The tool first sleeps once it has made them all.
+            folders, watching = 1, "grep -l '(modal-sandbox-f.*) S 1 ' /proc/[0-9]*/stat | wc -l"
         wait_until(lambda: int(sh(sb, watching, check=False).out) >= folders, "the watch to start")
         sh(sb, f"cd {path}; {script}; mkdir end")
         return events.result()

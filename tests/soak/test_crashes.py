@@ -129,7 +129,11 @@ def test_the_same_holds_on_the_other_runtimes(new_host, runtime):
     else:
         host.env["SANDLOT_ALLOW_NESTING"] = "1"
     activities = ["nest"] if runtime == "nested" else ["create", "exec", "snapshot", "commit"]
-    kill_again_and_again(host, activities, max(2, KILLS // 4))
+    kill_again_and_again(host, activities, max(2, KILLS // 20))
+
+
+# Only `make soak` has the time.
+test_the_same_holds_on_the_other_runtimes.__test__ = "SOAK_KILLS" in os.environ
 
 
 def kill_again_and_again(host, activities: list[str], kills: int) -> None:

@@ -14,7 +14,7 @@ UID = 60123
 FIRST_SUBORDINATE_ID = 1_900_000
 
 _CGROUPS = Path("/sys/fs/cgroup")
-_CONTROLLERS = ("cpu", "cpuacct", "memory", "pids", "devices", "name=systemd")
+_CONTROLLERS = ("cpu", "cpuacct", "memory", "pids", "devices")
 
 
 class Identity(StrEnum):
@@ -68,7 +68,7 @@ class BorrowedAccount:
         if not (_CGROUPS / "cgroup.controllers").exists():
             groups = [
                 self._hand_over(
-                    _CGROUPS / controllers.removeprefix("name=") / path[1:] / self.folder.name
+                    _CGROUPS / controllers / path[1:] / self.folder.name
                 )
                 for _, controllers, path in rows
                 if set(controllers.split(",")) & set(_CONTROLLERS)

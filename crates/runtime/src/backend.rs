@@ -14,7 +14,9 @@ use crate::{Error, GpuRequest, Limits, Result, Runtime};
 
 /// gVisor needs this many threads of the host for itself, and up to this many for each of the guest's.
 const GVISOR_THREADS: (u64, u64) = (512, 4);
-const WHERE_TO_GET_RUNSC: &str = "Install it with `apt install runsc` on Debian 13 or Ubuntu 24.04, \
+/// About what an idle gVisor is charged, so that a memory limit leaves the workload as much as asked.
+const GVISOR_BYTES: u64 = 24 << 20;
+const WHERE_TO_GET_RUNSC: &str = "Install it with `apt install runsc` on Debian 13, \
      or from https://gvisor.dev/docs/user_guide/install, and put it on PATH or name it with --runsc";
 
 /// What the operator has chosen for all of a daemon's sandboxes.
@@ -123,6 +125,7 @@ impl Backend {
     pub(crate) fn cgroup_limits(self, asked: &Limits) -> Limits {
         let mut limits = asked.clone();
         if self == Self::Gvisor {
+            limits.memory_bytes = (asked.memory_bytes).map(|it| it.saturating_add(GVISOR_BYTES));
             // gVisor counts for each user. This still bounds a workload that spreads over many.
             let (own, each) = GVISOR_THREADS;
             limits.pids = (asked.pids).map(|count| count.saturating_mul(each).saturating_add(own));

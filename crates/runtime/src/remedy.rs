@@ -94,7 +94,7 @@ pub fn set_up(error: Error) -> Error {
         return error;
     };
     if failure.feature == Some(HostFeature::Runsc) {
-        let fix = "Give the sandbox at least 64 MiB, and try that runsc with `sandlot doctor`";
+        let fix = "Use a statically linked runsc that every user may run: gvisor.dev has one";
         return Error::host(format!("gVisor did not start: {}", failure.step), fix);
     }
     let fix = match (failure.feature, Errno::from_raw(failure.errno)) {

@@ -8,8 +8,9 @@
 use std::fs::{self, File};
 use std::os::fd::OwnedFd;
 use std::os::unix::fs::chown;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
+use nix::errno::Errno;
 use nix::mount::MsFlags;
 use nix::sched::{CloneFlags, unshare};
 use nix::sys::prctl;
@@ -52,7 +53,8 @@ pub(super) fn set_up(setup: &Setup, docker_state: &Path) -> Result<Started> {
     let (user, _) = namespaces::enter_network(Path::new("proc"), owners)?;
 
     system::mount_dev(Path::new("dev"), owners)?;
-    system::mount_sys()?;
+    // `docker run --privileged` needs a writable one. Its files are the host's root's all the same.
+    mounts::filesystem("sysfs", Path::new("sys"), system::INERT, "").or_else(|_| system::mount_sys())?;
     mount_cgroup(Path::new("sys/fs/cgroup"), &setup.cgroup)?;
     mounts::bind_read_only(Path::new(TOOL_DIRECTORY), Path::new(TOOL_DIRECTORY))?;
     let meminfo = (setup.memory_limit).map(|limit| system::write_meminfo(&mut stage, limit));
@@ -77,10 +79,7 @@ pub(super) fn set_up(setup: &Setup, docker_state: &Path) -> Result<Started> {
     let mounts = mounts.map(|(tree, mount)| attach::attach(tree, mount));
     let mounts = mounts.collect::<Result<_>>()?;
 
-    let mut init = Init::new(match leaf {
-        Some(leaf) => leaf.in_namespace(cgroup_namespace(at_root)?),
-        None => at_root,
-    })?;
+    let mut init = Init::new(finish_cgroup(&setup.cgroup, at_root, leaf)?)?;
     init.intercept(super::load_filter(setup)?);
     prctl::set_dumpable(false).step("hiding init from its container")?;
     Ok(Started {
@@ -115,7 +114,7 @@ fn mount_cgroup(target: &Path, cgroup: &Cgroup) -> Result<()> {
         Cgroup::V1(groups) => {
             mounts::filesystem("tmpfs", target, MsFlags::MS_NOSUID, "mode=755")?;
             groups.iter().try_for_each(|(controller, group)| {
-                let point = target.join(controller.trim_start_matches("name="));
+                let point = target.join(controller);
                 mounts::make_directory(&point)?;
                 mounts::bind(&group.join(DELEGATED), &point)
             })
@@ -123,19 +122,39 @@ fn mount_cgroup(target: &Path, cgroup: &Cgroup) -> Result<()> {
     }
 }
 
-/// A cgroup namespace starts at the group of the process that makes it, so a child goes there.
-fn cgroup_namespace(root: Placement) -> Result<OwnedFd> {
+/// Readies the cgroup namespace, and returns the way in for the container's processes.
+fn finish_cgroup(cgroup: &Cgroup, root: Placement, leaf: Option<Placement>) -> Result<Placement> {
     let step = "creating a cgroup namespace";
     let (ours, theirs) = channel::pair().step(step)?;
+    // A cgroup namespace starts at the group of the process that makes it, so a child goes there.
     if let ForkResult::Child { placed } = root.fork()? {
-        let open = |()| File::open("/proc/self/ns/cgroup").step(step);
-        init::hand_over(theirs, root.enter(placed).and_then(open).map(OwnedFd::from));
+        let opened = root.enter(placed).and_then(|()| {
+            if let Cgroup::V1(delegated) = cgroup {
+                show_other_hierarchies(delegated);
+            }
+            File::open("/proc/self/ns/cgroup").step(step)
+        });
+        init::hand_over(theirs, opened.map(OwnedFd::from));
         sandlot_sys::exit_now(0)
     }
     drop(theirs);
     let answer = channel::receive::<Reply<()>>(ours).step(step)?;
-    let (reply, carried) = answer.unwrap_or((Ok(()), Vec::new()));
+    let (reply, carried) = answer.ok_or(Errno::ESRCH).step(step)?;
     reply?;
     let [namespace] = channel::exactly(carried).step(step)?;
-    Ok(namespace)
+    Ok(leaf.map_or(root, |leaf| leaf.in_namespace(namespace)))
+}
+
+/// containerd measures a container only if every v1 hierarchy is mounted, and runc wants a group in
+/// each that is beneath /sys/fs/cgroup. So those that the sandbox has no group in go elsewhere.
+/// The freezer must stay among them, since a process that it has frozen cannot be killed.
+fn show_other_hierarchies(delegated: &[(String, PathBuf)]) {
+    let is_delegated = |name| delegated.iter().any(|(own, _)| own == name);
+    let memberships = fs::read_to_string("/proc/self/cgroup").unwrap_or_default();
+    let hierarchies = memberships.lines().filter_map(|line| line.split(':').nth(1));
+    for names in hierarchies.filter(|it| !it.is_empty() && !it.split(',').any(is_delegated)) {
+        let point = Path::new("/dev/.cgroup").join(names.trim_start_matches("name="));
+        let _ = mounts::make_directory(&point)
+            .and_then(|()| mounts::filesystem("cgroup", &point, MsFlags::MS_RDONLY, names));
+    }
 }

@@ -13,7 +13,7 @@ use crate::TOOL_DIRECTORY;
 use crate::failure::{Result, Step};
 use crate::protocol::{Cgroup, Owners, Setup};
 
-const INERT: MsFlags = MsFlags::MS_NOSUID
+pub const INERT: MsFlags = MsFlags::MS_NOSUID
     .union(MsFlags::MS_NODEV)
     .union(MsFlags::MS_NOEXEC);
 

@@ -29,7 +29,7 @@ use crate::container::cgroup::Placement;
 use crate::container::overlay::Stage;
 use crate::container::{mount_overlays, mounts, namespaces, system};
 use crate::failure::{Result, Step};
-use crate::protocol::{Attached, Binding, GuestJob, Gvisor, Setup};
+use crate::protocol::{Attached, Binding, Cgroup, GuestJob, Gvisor, Setup};
 use crate::{TOOL_DIRECTORY, channel};
 
 /// What runsc finds in its root folder.
@@ -79,6 +79,7 @@ fn set_up(
     system::mount_dev(Path::new("dev"), owners)?;
     system::mount_sys()?;
     system::mount_cgroup(Path::new(CGROUP), &setup.cgroup, &mut stage)?;
+    show_asked_limits(&mut stage, setup, gvisor)?;
     mounts::pivot()?;
 
     let bindings: Vec<_> = setup.mounts.iter().map(Binding::new).collect();
@@ -129,4 +130,20 @@ fn enter_folder_for_runsc(stage: &mut Stage, root: &Path, runsc: &Path) -> Resul
         "mode=700,size=4k",
     )?;
     mounts::share(Path::new(HUB))
+}
+
+/// The cgroup's own figures also allow for gVisor's memory and threads.
+fn show_asked_limits(stage: &mut Stage, setup: &Setup, gvisor: &Gvisor) -> Result<()> {
+    let names = match setup.cgroup {
+        Cgroup::V1(_) => ["memory/memory.limit_in_bytes", "pids/pids.max"],
+        Cgroup::V2(_) => ["memory.max", "pids.max"],
+    };
+    for (name, limit) in names.into_iter().zip([setup.memory_limit, gvisor.processes]) {
+        if let Some(limit) = limit {
+            let shown = stage.new_path();
+            fs::write(&shown, format!("{limit}\n")).step(format_args!("writing {name}"))?;
+            mounts::bind_read_only(&shown, &Path::new(CGROUP).join(name))?;
+        }
+    }
+    Ok(())
 }

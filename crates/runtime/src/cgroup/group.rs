@@ -32,7 +32,7 @@ pub enum Shape {
     Flat,
     /// In groups beneath it, which they can change.
     Delegated,
-    /// The same, in each hierarchy that Docker uses.
+    /// The same, and on v1 in the `devices` hierarchy too.
     Docker,
 }
 

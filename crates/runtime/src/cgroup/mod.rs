@@ -29,8 +29,8 @@ const CPU: &str = "cpu";
 const PIDS: &str = "pids";
 /// On v1 it measures CPU time, which every group of v2 does by itself.
 const CPU_TIME: &str = "cpuacct";
-/// On v1, runc also wants a group in the first of these, and `docker stats` one in the second.
-const FOR_DOCKER: [&str; 2] = ["devices", "name=systemd"];
+/// On v1, runc starts no container without a group of this controller.
+const DEVICES: &str = "devices";
 /// On v2, the child of the runtime's group that holds the launcher and its jobs.
 const AGENTS: &str = "agents";
 
@@ -82,7 +82,7 @@ impl Hierarchy {
             )))),
         };
         let own = |controller| base(controller).map(|base| base.join(group_name(name)));
-        let extra = FOR_DOCKER.into_iter().filter(|_| for_docker && !unified);
+        let extra = (for_docker && !unified).then_some(DEVICES);
         let controllers = [MEMORY, CPU, PIDS, CPU_TIME].into_iter().chain(extra);
         let mut hierarchy = Self {
             unified,
@@ -152,7 +152,7 @@ impl Hierarchy {
 
     /// Whether a container can be given groups of its own to run Docker in.
     pub fn check_docker(&self) -> Result<()> {
-        let needed = [MEMORY, FOR_DOCKER[0]].into_iter();
+        let needed = [MEMORY, DEVICES].into_iter();
         match needed
             .filter_map(|name| self.groups.get(name)?.as_ref().err())
             .next()
@@ -175,7 +175,7 @@ impl Hierarchy {
                 self.check(limit)?;
             }
         }
-        let is_used = |name: &str| shape == Shape::Docker || !FOR_DOCKER.contains(&name);
+        let is_used = |name: &str| shape == Shape::Docker || name != DEVICES;
         let usable = self.groups.iter().filter(|(name, _)| is_used(name));
         let folders = usable.filter_map(|(&key, own)| Some((key, own.as_ref().ok()?.join(name))));
         Group::create(self.unified, folders.collect(), limits, shape)

@@ -56,6 +56,8 @@ impl Guest {
     fn new() -> Result<Self> {
         // Unlike Linux, gVisor lets a signal from inside end PID 1.
         SigSet::all().thread_block().step("blocking signals")?;
+        // Rust ignores SIGPIPE, and so would every program that we start.
+        sandlot_sys::reset_signals();
         // gVisor covers an empty /tmp with a tmpfs, which no snapshot would hold.
         let _ = umount("/tmp");
         let (children, bindings) = (Children::watch()?, Bindings::open()?);
@@ -114,7 +116,10 @@ impl Guest {
             }
             Request::SignalGroup { id, pid, signal } => self.children.signal_group(id, pid, signal),
             Request::Guest(GuestJob::Bind(binding)) => {
-                channel::reply(carried.next()?, self.bindings.bind(binding));
+                let unused = Notice::Released(binding.source.clone());
+                if !channel::reply(carried.next()?, self.bindings.bind(binding)) {
+                    let _ = channel::send(&self.relay, &unused, &[]);
+                }
             }
             Request::Guest(GuestJob::Unbind {
                 mount,

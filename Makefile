@@ -19,9 +19,11 @@ unexport PYTHONDONTWRITEBYTECODE
 ARM64_CARGO := CARGO_TARGET_DIR=$(TARGET)/arm64 SANDLOT_AGENT_TARGET_DIR=$(TARGET)/arm64/embedded \
 	scripts/cross aarch64 cargo
 PYTEST_FLAGS := -q -n $(WORKERS) --dist loadfile --durations 5
+UNDER_GVISOR := SANDLOT_BIN=$(TARGET)/release/sandlot $(VENV)/pytest $(PYTEST_FLAGS) --gvisor -m "not slow"
+BEHAVIOURS := tests/sdk/behaviours tests/sdk/test_filesystem.py tests/sdk/volumes/test_mounts.py
 
 .PHONY: help release install wheel dist demo test test-full test-arm64 bench soak lint format
-.PHONY: setup build style docs check-arm64 check-fuzz
+.PHONY: soak-gvisor setup build style docs check-arm64 check-fuzz
 .NOTPARALLEL:
 
 help: ## List the targets
@@ -98,9 +100,15 @@ bench: release ## Measure sandlot beside bubblewrap, crun, podman and slirp4netn
 	SANDLOT_BIN=$(TARGET)/release/sandlot PYTHONPATH=tests $(VENV)/python bench/main.py $(ROWS)
 
 soak: release ## 1,000 kills, 50 power cuts, 100,000 steps against the model of volumes, 10,000 sandboxes
-	@scripts/setup test comparison
+	@scripts/setup test comparison runtimes
 	SANDLOT_BIN=$(TARGET)/release/sandlot SOAK_KILLS=1000 SOAK_CUTS=50 SOAK_STEPS=100000 \
 		SOAK_SNAPSHOTS=600 SOAK_CYCLES=10000 SOAK_COMPARISON=all $(VENV)/pytest -q -n 2 --durations 8 tests/soak
+	@$(MAKE) --no-print-directory soak-gvisor
+
+soak-gvisor: release ## The behaviour, limit and network tests under gVisor, as root and as a user
+	@scripts/setup test runtimes
+	$(UNDER_GVISOR) $(BEHAVIOURS) tests/test_limits.py tests/network
+	$(UNDER_GVISOR) $(BEHAVIOURS) --identity subordinate
 
 lint: style ## All of `style`, and clippy
 	cargo clippy --locked --workspace --all-targets -- --deny warnings

@@ -94,7 +94,9 @@ def test_its_containers_pass_the_policy_whatever_it_does_to_its_firewall(daemon,
     assert "allowed.test" in recorded and PRIVATE in recorded
 
 
-def test_what_dockerd_and_its_containers_fetch_is_recorded_and_replayed(serve, mocks, site, tmp_path):
+def test_what_dockerd_and_its_containers_fetch_is_recorded_and_replayed(
+    serve, mocks, site, tmp_path
+):
     dockerfile = f"""
         FROM busybox
         ADD https://{SITE_NAME}/file /

@@ -67,9 +67,7 @@ class BorrowedAccount:
         rows = [line.split(":", 2) for line in Path("/proc/self/cgroup").read_text().splitlines()]
         if not (_CGROUPS / "cgroup.controllers").exists():
             groups = [
-                self._hand_over(
-                    _CGROUPS / controllers / path[1:] / self.folder.name
-                )
+                self._hand_over(_CGROUPS / controllers / path[1:] / self.folder.name)
                 for _, controllers, path in rows
                 if set(controllers.split(",")) & set(_CONTROLLERS)
             ]

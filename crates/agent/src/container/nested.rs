@@ -54,7 +54,8 @@ pub(super) fn set_up(setup: &Setup, docker_state: &Path) -> Result<Started> {
 
     system::mount_dev(Path::new("dev"), owners)?;
     // `docker run --privileged` needs a writable one. Its files are the host's root's all the same.
-    mounts::filesystem("sysfs", Path::new("sys"), system::INERT, "").or_else(|_| system::mount_sys())?;
+    mounts::filesystem("sysfs", Path::new("sys"), system::INERT, "")
+        .or_else(|_| system::mount_sys())?;
     mount_cgroup(Path::new("sys/fs/cgroup"), &setup.cgroup)?;
     mounts::bind_read_only(Path::new(TOOL_DIRECTORY), Path::new(TOOL_DIRECTORY))?;
     let meminfo = (setup.memory_limit).map(|limit| system::write_meminfo(&mut stage, limit));
@@ -151,7 +152,9 @@ fn finish_cgroup(cgroup: &Cgroup, root: Placement, leaf: Option<Placement>) -> R
 fn show_other_hierarchies(delegated: &[(String, PathBuf)]) {
     let is_delegated = |name| delegated.iter().any(|(own, _)| own == name);
     let memberships = fs::read_to_string("/proc/self/cgroup").unwrap_or_default();
-    let hierarchies = memberships.lines().filter_map(|line| line.split(':').nth(1));
+    let hierarchies = memberships
+        .lines()
+        .filter_map(|line| line.split(':').nth(1));
     for names in hierarchies.filter(|it| !it.is_empty() && !it.split(',').any(is_delegated)) {
         let point = Path::new("/dev/.cgroup").join(names.trim_start_matches("name="));
         let _ = mounts::make_directory(&point)

@@ -138,7 +138,10 @@ fn show_asked_limits(stage: &mut Stage, setup: &Setup, gvisor: &Gvisor) -> Resul
         Cgroup::V1(_) => ["memory/memory.limit_in_bytes", "pids/pids.max"],
         Cgroup::V2(_) => ["memory.max", "pids.max"],
     };
-    for (name, limit) in names.into_iter().zip([setup.memory_limit, gvisor.processes]) {
+    for (name, limit) in names
+        .into_iter()
+        .zip([setup.memory_limit, gvisor.processes])
+    {
         if let Some(limit) = limit {
             let shown = stage.new_path();
             fs::write(&shown, format!("{limit}\n")).step(format_args!("writing {name}"))?;

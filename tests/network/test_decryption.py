@@ -4,16 +4,14 @@ import json
 import ssl
 from pathlib import Path
 
-import h2.connection
-import h2.events
 import modal
 import pytest
 from modal import OutboundPolicy, OutboundRoute
 from modal.exception import InvalidError
 
 from support import BUSYBOX, covers, sh, unique
-from support.mocks import REFUSED, dial, greeting
-from support.site import AUTHORITY, Site, ask, connected, fetch, trust_of
+from support.mocks import REFUSED, greeting
+from support.site import AUTHORITY, Site, ask, connected, fetch, over_http2
 from support.web import mirroring
 from support.world import PUBLIC
 
@@ -62,25 +60,11 @@ def test_a_sandboxs_own_rules_come_before_a_mock(mocked):
 
 def test_events_stream_over_http2(mocked):
     daemon, mock = mocked
-    sb, peer = daemon.create(), h2.connection.H2Connection()
-    (context := trust_of(sb)).set_alpn_protocols(["h2"])
-    with (
-        dial(sb, "api.test", 443) as plain,
-        context.wrap_socket(plain, server_hostname="api.test") as secure,
-    ):
-        assert secure.selected_alpn_protocol() == "h2"
-        peer.initiate_connection()
-        head = {":method": "GET", ":scheme": "https", ":authority": "api.test", ":path": "/events"}
-        peer.send_headers(1, [*head.items(), ("cookie", "a=1"), ("cookie", "b=2")], end_stream=True)
-        received = b""
-        while b"[DONE]" not in received:
-            secure.sendall(peer.data_to_send())
-            data = secure.recv(1 << 16)
-            assert data, received
-            for event in peer.receive_data(data):
-                received += event.data if isinstance(event, h2.events.DataReceived) else b""
-            if b"one" in received:  # The mock sends no more until the first event has arrived.
-                mock.proceed.set()
+    cookies = ("cookie", "a=1"), ("cookie", "b=2")
+    pieces = over_http2(daemon.create(), "https://api.test/events", *cookies)
+    assert b"one" in next(pieces)
+    mock.proceed.set()
+    assert b"".join(pieces).endswith(b"[DONE]\n\n")
     assert ["cookie", "a=1; b=2"] in mock.seen[-1]["headers"]
 
 

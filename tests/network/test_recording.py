@@ -12,7 +12,8 @@ import pytest
 
 from support import BUSYBOX, sh, unique, usage
 from support.mocks import GREETER_PORT, REFUSED, greeting
-from support.site import ALPHABET, SITE_ADDRESS, ask, connected, fetch, trust_of
+from support.site import ALPHABET, SITE_ADDRESS, ask, connected, fetch, over_http2, trust_of
+from support.web import answer_http2
 from support.world import PRIVATE, PUBLIC, join, serving
 
 pytestmark = pytest.mark.filterwarnings("ignore::modal.exception.DeprecationError")
@@ -71,6 +72,7 @@ def test_a_replay_matches_method_url_and_body_and_keeps_the_order(running, folde
         assert (
             other_body.status == MISS and f"POST {SITE}/count, with another body" in other_body.text
         )
+        assert f"Not recorded\n  POST {SITE}/count" in daemon.cli("explain", sb.object_id).out
         assert greeting(sb, PRIVATE) == REFUSED
         listed = daemon.create(outbound_domain_allowlist=["site.test"])
         assert fetch(listed, f"{SITE}/count").text == "5 0"
@@ -163,6 +165,39 @@ def test_credentials_and_secrets_stay_out_and_a_replay_needs_none(running, folde
     assert "hunter2" not in kept and "issued-cookie" not in kept
     with running("replay") as daemon:
         assert visit(daemon, "dummy")[1].status == MISS
+
+
+def test_sandboxes_that_differ_in_a_variable_each_get_their_own_answer(running):
+    def answer(daemon, task: str, key: str) -> str:
+        sb = daemon.create(env={"TASK": task, "API_KEY": key})
+        return sh(sb, 'wget -qO- --post-data "$TASK" "http://site.test/count?$API_KEY"').out
+
+    with running("record") as daemon:
+        answers = {task: answer(daemon, task, "the-real-key") for task in ("task-001", "task-002")}
+    with running("replay") as daemon:
+        assert {task: answer(daemon, task, "") for task in reversed(answers)} == answers
+
+
+def test_a_builds_secrets_are_scrubbed_too(running, folder):
+    with running("record") as daemon:
+        secrets = [modal.Secret.from_dict({"KEY": "hunter2-hunter2"})]
+        step = "wget -qO- http://site.test/count?$KEY"
+        modal.Image.from_registry(BUSYBOX).run_commands(step, secrets=secrets).build(daemon.app())
+    assert "/count?<secret:KEY>" in everything_in(folder)
+
+
+def test_http2_is_spoken_to_a_server_that_needs_it(running, site, world):
+    tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    tls.load_cert_chain(site.certificate, site.certificate.with_suffix(".key"))
+    tls.set_alpn_protocols(["h2"])
+
+    def answer(connection: socket.socket) -> None:
+        with tls.wrap_socket(connection, server_side=True) as secure:
+            answer_http2(secure)
+
+    for mode in ("record", "replay"):
+        with running(mode) as daemon, serving(world.outside.listen(SITE_ADDRESS, 8443), answer):
+            assert list(over_http2(daemon.create(), f"{SITE}:8443/")) == [b"over h2"]
 
 
 def test_what_cannot_be_recorded_is_reported(running, site, mocks):

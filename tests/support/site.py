@@ -13,6 +13,9 @@ from http.server import BaseHTTPRequestHandler
 from typing import NamedTuple
 from urllib.parse import parse_qsl, urlsplit
 
+import h2.connection
+import h2.events
+
 from support.certificates import self_signed
 from support.mocks import dial
 from support.processes import sh
@@ -168,3 +171,21 @@ def ask(client, target: str, body: str | None = None, **headers: str) -> Reply:
 def fetch(sandbox, url: str, body: str | None = None, *, context=None, **headers: str) -> Reply:
     with connected(sandbox, url, context) as client:
         return ask(client, "/" + url.split("/", 3)[3], body, **headers)
+
+
+def over_http2(sandbox, url: str, *headers: tuple[str, str]) -> Iterator[bytes]:
+    """The pieces of a response's body, as they arrive."""
+    parts, peer, context = urlsplit(url), h2.connection.H2Connection(), trust_of(sandbox)
+    context.set_alpn_protocols(["h2"])
+    head = {":method": "GET", ":scheme": "https", ":authority": parts.netloc, ":path": parts.path}
+    with connected(sandbox, url, context) as client:
+        assert client.sock.selected_alpn_protocol() == "h2"
+        peer.initiate_connection()
+        peer.send_headers(1, [*head.items(), *headers], end_stream=True)
+        while peer.open_outbound_streams:
+            client.sock.sendall(peer.data_to_send())
+            data = client.sock.recv(1 << 16)
+            assert data, "the connection ended first"
+            for event in peer.receive_data(data):
+                if isinstance(event, h2.events.DataReceived) and event.data:
+                    yield event.data

@@ -116,6 +116,11 @@ impl Record {
         attempts.filter(|attempt| !attempt.allowed && attempt.not_recorded().is_none())
     }
 
+    /// What `--record` could not keep, or `--replay` could not answer.
+    pub fn not_recorded(&self) -> impl Iterator<Item = &str> {
+        (self.history.connections.iter()).filter_map(Attempt::not_recorded)
+    }
+
     /// Whether its CPU limit has held it back for long enough to be worth a change.
     pub fn is_throttled(&self) -> bool {
         self.definition.resources.cpu_limit.is_some() && self.history.usage.throttled_seconds >= 0.5

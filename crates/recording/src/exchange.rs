@@ -27,6 +27,9 @@ pub struct Request {
     /// Of the body with the same left out. `None` for an empty one.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub body_sha256: Option<Digest>,
+    /// A short hash of the left-out values that look like settings, such as a task's id.
+    #[serde(default, skip_serializing_if = "is_zero")]
+    pub settings: u32,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub accept: Option<String>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -34,6 +37,10 @@ pub struct Request {
     /// Whether it had an `Authorization` header.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub authorized: bool,
+}
+
+fn is_zero(number: &u32) -> bool {
+    *number == 0
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]

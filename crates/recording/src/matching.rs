@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 
 use http::Uri;
 
-use crate::secrets::without_secret_names;
+use crate::secrets::without_marks;
 use crate::{Digest, Exchange, Request, Response};
 
 #[derive(Default)]
@@ -29,6 +29,7 @@ struct Key {
 struct Variant {
     /// `None` for an answer that is not a part.
     range: Option<String>,
+    settings: u32,
     is_cut: bool,
     accept: Option<String>,
     authorized: bool,
@@ -51,11 +52,12 @@ impl Extend<Exchange> for Index {
             }
             let variant = Variant {
                 range: (request.range.clone()).filter(|_| response.status != 200),
+                settings: request.settings,
                 is_cut: response.cut,
                 accept: request.accept.clone(),
                 authorized: request.authorized,
             };
-            let url = without_secret_names(&request.url);
+            let url = without_marks(&request.url);
             let variants = self.urls.entry(url).or_default().entry(key(&request));
             let sequence = variants.or_default().entry(variant).or_default();
             sequence.responses.push(response);
@@ -67,7 +69,7 @@ impl Index {
     /// A repeated request gets its answers in order, and then the last again. An answer that is no
     /// part may be given to a request for a range. The error describes the nearest recorded request.
     pub fn answer(&self, request: &Request) -> Result<&Response, String> {
-        let url = without_secret_names(&request.url);
+        let url = without_marks(&request.url);
         let Some(requests) = self.urls.get(&url) else {
             return Err(self.nearest_url(&url));
         };
@@ -135,8 +137,9 @@ fn best<'a>(
     range: Option<&String>,
     request: &Request,
 ) -> Option<&'a Sequence> {
-    let first = Variant {
+    let first = |settings| Variant {
         range: range.cloned(),
+        settings,
         is_cut: false,
         accept: None,
         authorized: false,
@@ -152,8 +155,17 @@ fn best<'a>(
             variant.is_cut,
         )
     };
-    let candidates = (variants.range(first..)).take_while(|(it, _)| it.range.as_ref() == range);
-    Some(candidates.filter(fits).min_by_key(distance)?.1)
+    let from = |settings| {
+        (variants.range(first(settings)..)).take_while(move |(it, _)| it.range.as_ref() == range)
+    };
+    // A setting that is new in each run, such as a run's id, has no answer of its own.
+    let same = from(request.settings).take_while(|(it, _)| it.settings == request.settings);
+    let found = same.filter(fits).min_by_key(distance);
+    Some(
+        found
+            .or_else(|| from(0).filter(fits).min_by_key(distance))?
+            .1,
+    )
 }
 
 /// Whether an `Accept` header allows a `Content-Type`.

@@ -1,6 +1,7 @@
 //! Keeps credentials and the values of secrets out of a recording.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
 
 use aho_corasick::{AhoCorasick, MatchKind};
 use http::header::{ACCEPT, AUTHORIZATION, CONTENT_TYPE, RANGE};
@@ -16,6 +17,11 @@ const SHORTEST_NAMED: usize = 4;
 const SHORTEST_NAMELESS: usize = 8;
 /// A mark is `<secret:NAME>`. No URL holds an angle bracket of its own.
 const MARK_START: &str = "<secret:";
+/// In a variable's name, these mark a value of which not even a short hash is kept.
+const CREDENTIAL_WORDS: [&str; 8] = [
+    "KEY", "TOKEN", "SECRET", "PASS", "PWD", "AUTH", "CRED", "PRIVATE",
+];
+const SETTINGS_HASH_BYTES: usize = 3;
 const SCRUBBED: &str = "scrubbed";
 const CREDENTIAL_HEADERS: [&str; 3] = ["authorization", "proxy-authorization", "cookie"];
 const URL_ENCODED: &AsciiSet = &NON_ALPHANUMERIC
@@ -33,6 +39,18 @@ pub struct Secret {
     pub is_named: bool,
 }
 
+impl Secret {
+    /// Zero for what may be a credential. Requests that differ only in a setting are told apart by it.
+    fn settings_hash(&self) -> u32 {
+        let name = self.variable.to_ascii_uppercase();
+        if self.is_named || CREDENTIAL_WORDS.iter().any(|word| name.contains(word)) {
+            return 0;
+        }
+        let digest = Sha256::digest(&self.value);
+        (digest[..SETTINGS_HASH_BYTES].iter()).fold(0, |hash, byte| hash << 8 | u32::from(*byte))
+    }
+}
+
 /// The secrets of one container, ready to be searched for.
 #[derive(Clone, Default)]
 pub struct Secrets {
@@ -45,8 +63,14 @@ pub struct Secrets {
 struct Patterns {
     /// `None` if there are none.
     automaton: Option<AhoCorasick>,
-    /// The variable of each pattern.
-    variables: Vec<String>,
+    /// One for each pattern.
+    sources: Arc<[Source]>,
+}
+
+#[derive(Clone, Default)]
+struct Source {
+    variable: String,
+    settings_hash: u32,
 }
 
 impl Secrets {
@@ -66,10 +90,13 @@ impl Secrets {
     /// What is kept of a request, but for its body. `url` has no password.
     pub fn request(&self, method: &Method, url: &str, headers: &HeaderMap) -> Request {
         let kept = |name| Some(header_text(&self.all.replace(&joined(headers, name)?)));
+        let mut in_url = Remover::new(&self.all);
+        in_url.feed(url.as_bytes(), true, |_| {});
         Request {
             method: method.to_string(),
             url: String::from_utf8_lossy(&self.all.replace(url.as_bytes())).into_owned(),
             body_sha256: None,
+            settings: in_url.settings,
             accept: kept(ACCEPT),
             range: kept(RANGE),
             authorized: headers.contains_key(AUTHORIZATION),
@@ -108,13 +135,13 @@ impl Secrets {
         let boundary = kind.and_then(|kind| kind.split_once("boundary=")?.1.split(';').next());
         let boundary = boundary.map(|text| {
             (
-                String::new(),
+                Source::default(),
                 format!("--{}", text.trim().trim_matches('"')),
             )
         });
         BodyDigest {
-            boundary: Replacer::new(&Patterns::new(boundary.into_iter().collect())),
-            secrets: Replacer::new(&self.all),
+            boundary: Remover::new(&Patterns::new(boundary.into_iter().collect())),
+            secrets: Remover::new(&self.all),
             hasher: None,
         }
     }
@@ -129,8 +156,8 @@ impl Secrets {
 }
 
 impl Patterns {
-    fn new(patterns: Vec<(String, String)>) -> Self {
-        let (variables, texts): (Vec<_>, Vec<_>) = patterns.into_iter().unzip();
+    fn new(patterns: Vec<(Source, String)>) -> Self {
+        let (sources, texts): (Vec<_>, Vec<_>) = patterns.into_iter().unzip();
         let mut builder = AhoCorasick::builder();
         builder.match_kind(MatchKind::LeftmostLongest);
         // A DFA would take 256 times the size of a long value.
@@ -140,13 +167,17 @@ impl Patterns {
             automaton: (!texts.is_empty())
                 .then(|| builder.build(texts).ok())
                 .flatten(),
-            variables,
+            sources: sources.into(),
         }
     }
 
     fn of_secrets<'a>(secrets: impl Iterator<Item = &'a Secret>) -> Self {
         let spelled = |secret: &'a Secret| {
-            (spellings(&secret.value).into_iter()).map(|text| (secret.variable.clone(), text))
+            let source = Source {
+                variable: secret.variable.clone(),
+                settings_hash: secret.settings_hash(),
+            };
+            (spellings(&secret.value).into_iter()).map(move |text| (source.clone(), text))
         };
         Self::new(secrets.flat_map(spelled).collect())
     }
@@ -157,7 +188,7 @@ impl Patterns {
         };
         let mut replaced = Vec::new();
         automaton.replace_all_with_bytes(bytes, &mut replaced, |found, _, out| {
-            out.extend(mark(&self.variables[found.pattern()]).bytes());
+            out.extend(mark(&self.sources[found.pattern().as_usize()].variable).bytes());
             true
         });
         replaced
@@ -197,9 +228,9 @@ fn replace_marks<'a>(mut text: &'a str, replacement: impl Fn(&'a str) -> &'a str
     replaced + text
 }
 
-/// A replay may give several variables one dummy value, so a match cannot depend on their names.
-pub(crate) fn without_secret_names(url: &str) -> String {
-    replace_marks(url, |_| "<secret>")
+/// In a replay the variables may have other values, or none.
+pub(crate) fn without_marks(url: &str) -> String {
+    replace_marks(url, |_| "")
 }
 
 fn without_cookie_value(cookie: &str) -> String {
@@ -217,22 +248,25 @@ fn without_url_passwords(text: &str) -> String {
     })
 }
 
-/// Replaces patterns in a stream, wherever its chunks divide them.
-struct Replacer {
-    automaton: Option<AhoCorasick>,
+/// Removes patterns from a stream, wherever its chunks divide them.
+struct Remover {
+    patterns: Patterns,
     pending: Vec<u8>,
+    /// The sum of the hashes of what it has removed.
+    settings: u32,
 }
 
-impl Replacer {
+impl Remover {
     fn new(patterns: &Patterns) -> Self {
         Self {
-            automaton: patterns.automaton.clone(),
+            patterns: patterns.clone(),
             pending: Vec::new(),
+            settings: 0,
         }
     }
 
     fn feed(&mut self, bytes: &[u8], is_last: bool, mut emit: impl FnMut(&[u8])) {
-        let Some(automaton) = &self.automaton else {
+        let Some(automaton) = &self.patterns.automaton else {
             return emit(bytes);
         };
         self.pending.extend_from_slice(bytes);
@@ -248,7 +282,8 @@ impl Replacer {
         let (settled, mut done) = (self.pending.len() - held, 0);
         for found in (automaton.find_iter(&self.pending)).take_while(|it| it.start() < settled) {
             emit(&self.pending[done..found.start()]);
-            emit(b"<secret>");
+            let source = &self.patterns.sources[found.pattern().as_usize()];
+            self.settings = self.settings.wrapping_add(source.settings_hash);
             done = found.end();
         }
         emit(&self.pending[done..settled.max(done)]);
@@ -258,8 +293,8 @@ impl Replacer {
 
 /// The digest of a request's body, without what differs from run to run.
 pub struct BodyDigest {
-    boundary: Replacer,
-    secrets: Replacer,
+    boundary: Remover,
+    secrets: Remover,
     hasher: Option<Sha256>,
 }
 
@@ -268,10 +303,11 @@ impl BodyDigest {
         self.feed(bytes, false);
     }
 
-    /// `None` for an empty body.
-    pub fn finish(mut self) -> Option<Digest> {
+    /// Completes what is kept of the request.
+    pub fn finish(mut self, request: &mut Request) {
         self.feed(&[], true);
-        self.hasher.map(Digest::from)
+        request.body_sha256 = self.hasher.map(Digest::from);
+        request.settings = request.settings.wrapping_add(self.secrets.settings);
     }
 
     fn feed(&mut self, bytes: &[u8], is_last: bool) {
@@ -304,6 +340,10 @@ impl SecretSearch {
         let found = automaton.find(&self.tail);
         let passed = self.tail.len().saturating_sub(automaton.max_pattern_len());
         self.tail.drain(..passed);
-        Some(self.patterns.variables[found?.pattern()].clone())
+        Some(
+            self.patterns.sources[found?.pattern().as_usize()]
+                .variable
+                .clone(),
+        )
     }
 }

@@ -124,6 +124,36 @@ fn accept_range_and_authorization_pick_among_answers() {
 }
 
 #[test]
+fn an_inline_setting_picks_its_own_answer_and_a_credential_leaves_no_trace() {
+    let request = |variable: &str, value: &str| {
+        let secret = Secret {
+            variable: variable.into(),
+            value: value.into(),
+            is_named: false,
+        };
+        Secrets::new(&[secret].into()).request(
+            &Method::GET,
+            &format!("http://a/{value}"),
+            &headers(&[]),
+        )
+    };
+    let recorded = [("task-0001", 201), ("task-0002", 202)];
+    let index =
+        index(recorded.map(|(task, status)| exchange(request("TASK", task), status, "a/b")));
+    let status = |task: &str| {
+        index
+            .answer(&request("TASK", task))
+            .map(|found| found.status)
+    };
+    assert_eq!(["task-0002", "task-0001"].map(status), [Ok(202), Ok(201)]);
+    assert!(status("task-0003").is_ok() && status("").is_ok());
+    assert_eq!(
+        request("Api_Key", "first value"),
+        request("Api_Key", "second value")
+    );
+}
+
+#[test]
 fn a_part_is_cut_from_a_whole_body() {
     let part = |pairs: &[_]| selection::part(&headers(pairs), &headers(&[("etag", "\"1\"")]), 10);
     for (range, expected) in [
@@ -238,14 +268,16 @@ proptest! {
 
     #[test]
     fn a_digest_depends_on_neither_secrets_nor_boundaries_nor_chunks(
-        text in "[a-c]{0,40}", values in ["[A-Z]{4,12}", "[A-Z]{4,12}"], chunks in [1..9usize, 1..99usize],
+        text in "[a-c]{0,40}", values in ["[A-Z]{4,12}", "([A-Z]{4,12})?"], chunks in [1..9usize, 1..99usize],
     ) {
         let digest = |run: usize, text: &str| {
             let (value, kind) = (&values[run], format!("multipart/form-data; boundary=\"{run}{run}\""));
             let mut digest = secrets(&[("KEY", value)]).body_digest(&headers(&[("content-type", &kind)]));
             let body = format!("--{run}{run}\n{text}{value}{text}{value}\n--{run}{run}--");
             body.as_bytes().chunks(chunks[run]).for_each(|chunk| digest.update(chunk));
-            digest.finish()
+            let mut request = Request::default();
+            digest.finish(&mut request);
+            request
         };
         prop_assert_eq!(digest(0, &text), digest(1, &text));
         prop_assert_ne!(digest(0, &text), digest(0, &format!("{text}a")));

@@ -59,6 +59,7 @@ fn lines(record: &Record) -> Vec<String> {
         ("Commands", commands(record)),
         ("Largest processes", largest(record)),
         ("Denied connections", denials(record)),
+        ("Not recorded", not_recorded(record)),
         ("What to change", advice(record)),
         ("To look closer", next_commands(record)),
     ] {
@@ -283,6 +284,16 @@ fn largest(record: &Record) -> Vec<String> {
         Some(ending) if !ending.reason.is_for_memory() => Vec::new(),
         _ => table::lines(&rows).collect(),
     }
+}
+
+fn not_recorded(record: &Record) -> Vec<String> {
+    let mut gaps = record.not_recorded();
+    let mut lines: Vec<_> = gaps.by_ref().take(MOST_DENIALS).map(String::from).collect();
+    match gaps.count() {
+        0 => {}
+        more => lines.push(format!("({more} more are not shown)")),
+    }
+    lines
 }
 
 fn denials(record: &Record) -> Vec<String> {

@@ -91,7 +91,7 @@ fn write_record(db: &Connection, record: &Record) -> Result<i64> {
         record.state(),
         record.status.result().is_some(),
         record.has_failed(),
-        record.denials().next().is_some(),
+        record.history.connections.iter().any(|it| !it.allowed),
         record.history.raised_inputs > 0,
         record.history.kept_output_bytes.cast_signed(),
         serde_json::to_string(record)?

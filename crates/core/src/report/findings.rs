@@ -82,8 +82,7 @@ fn blocked(record: &Record) -> Option<String> {
 }
 
 fn not_recorded(record: &Record) -> Option<String> {
-    let attempts = record.history.connections.iter();
-    let mut gaps = attempts.filter_map(|attempt| attempt.not_recorded());
+    let mut gaps = record.not_recorded();
     let first = gaps.next()?.trim_end_matches('.');
     Some(match gaps.count() {
         0 => format!("Not recorded: {first}."),

@@ -12,7 +12,7 @@ use http::{HeaderMap, HeaderValue, Method, Request, Response, StatusCode};
 use http_body_util::{BodyExt, StreamBody};
 use hyper::body::{Body as _, Frame, SizeHint};
 use sandlot_recording::selection::is_not_modified;
-use sandlot_recording::{BodyDigest, BodyWriter, Digest, Exchange, Recorder, SecretSearch};
+use sandlot_recording::{BodyDigest, BodyWriter, Exchange, Recorder, SecretSearch};
 use tokio::sync::{mpsc, oneshot};
 use tokio::time::{sleep, timeout};
 
@@ -107,7 +107,7 @@ struct Draft {
     recorder: Arc<Recorder>,
     requester: Requester,
     exchange: Exchange,
-    request_digest: oneshot::Receiver<Option<Digest>>,
+    request_digest: oneshot::Receiver<BodyDigest>,
     search: SecretSearch,
     buffer: Vec<u8>,
     /// Or why the exchange is left out.
@@ -190,7 +190,7 @@ impl Draft {
             let Ok(Ok(digest)) = timeout(GRACE, self.request_digest).await else {
                 return Err("the response ended before the request did".to_owned());
             };
-            exchange.request.body_sha256 = digest;
+            digest.finish(&mut exchange.request);
             let stored = unblock(move || {
                 recorder.write(&mut body, &buffer)?;
                 Ok(recorder.add(exchange, body)?)
@@ -206,11 +206,11 @@ impl Draft {
 /// A request's body, which sends its digest once all of it has passed.
 struct Digesting {
     body: Body,
-    digest: Option<(BodyDigest, oneshot::Sender<Option<Digest>>)>,
+    digest: Option<(BodyDigest, oneshot::Sender<BodyDigest>)>,
 }
 
 impl Digesting {
-    fn wrap(body: Body, digest: BodyDigest, done: oneshot::Sender<Option<Digest>>) -> Body {
+    fn wrap(body: Body, digest: BodyDigest, done: oneshot::Sender<BodyDigest>) -> Body {
         let digest = Some((digest, done));
         let mut this = Self { body, digest };
         if this.body.is_end_stream() {
@@ -222,7 +222,7 @@ impl Digesting {
     fn finish(&mut self) {
         if let Some((digest, done)) = self.digest.take() {
             // Nobody waits if the exchange has failed.
-            let _ = done.send(digest.finish());
+            let _ = done.send(digest);
         }
     }
 }

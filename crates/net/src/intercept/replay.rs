@@ -31,7 +31,7 @@ pub(super) async fn answer(
         digest.update(frame?.data_ref().unwrap_or(&Bytes::new()));
     }
     let mut wanted = secrets.request(&head.method, &plain_url(&head.uri), &head.headers);
-    wanted.body_sha256 = digest.finish();
+    digest.finish(&mut wanted);
     let report = requester.report;
     let miss = |reason: &str| {
         let text = format!("{} {}: {reason}", wanted.method, wanted.url);

@@ -16,7 +16,7 @@ use super::expression::Term;
 use super::netlink::Batch;
 use super::refusals::LOG_GROUP;
 use crate::policy::ranges::{ENDPOINTS, LOOPBACK, MAIN, RESOLVER, SIDECARS, SUBNET, TUNNELS};
-use crate::policy::{DNS_PORT, Policy, Verdict};
+use crate::policy::{DNS_PORT, Policy, Verdict, openings};
 
 /// The proxy's port for TCP and UDP. It lies above the ephemeral range.
 pub(crate) const PROXY_PORT: u16 = 65053;
@@ -94,7 +94,7 @@ fn filter_rules(origin: Origin, policy: &Policy, own: &[Ipv4Net]) -> Vec<Vec<Ter
         Origin::Veth => Term::PortUnreachable,
     };
     rules.push(vec![NOT_TCP, log.clone(), refuse]);
-    for opening in policy.openings(own) {
+    for opening in openings(policy, own) {
         let mut rule = vec![Term::Addresses(opening.addresses)];
         rule.extend(opening.ports.map(Term::Ports));
         rule.push(Term::Accept);

@@ -14,6 +14,7 @@ use ipnet::Ipv4Net;
 
 pub(crate) use egress::Domain;
 pub use egress::{Allowlist, Egress};
+pub(crate) use openings::openings;
 use ranges::{
     Class, ENDPOINTS, HOST_ALIAS, HOST_ALIAS_NAME, LOOPBACK, PLACEHOLDERS, RESOLVER, TUNNELS,
 };

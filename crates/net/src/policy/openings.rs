@@ -18,81 +18,82 @@ pub(crate) struct Opening {
     pub ports: Option<RangeInclusive<u16>>,
 }
 
-impl Policy {
-    pub fn openings(&self, own: &[Ipv4Net]) -> Vec<Opening> {
-        if self.is_sealed() {
-            return Vec::new();
-        }
-        let addresses = self.address_spans(own);
-        let ports = self.port_spans();
-        // The verdict is the same all over a span, so its first address and port speak for it.
-        let passes = |address: u32, port: u16| {
-            let target = SocketAddr::from((Ipv4Addr::from(address), port));
-            !matches!(self.decide(target, None, own), Verdict::Deny(_))
-        };
-        let table: Vec<Vec<bool>> = addresses
-            .iter()
-            .map(|span| {
-                ports
-                    .iter()
-                    .map(|ports| passes(*span.start(), *ports.start()))
-                    .collect()
-            })
-            .collect();
-        let all_ports = |row: &Vec<bool>| !row.contains(&false);
+pub(crate) fn openings(policy: &Policy, own: &[Ipv4Net]) -> Vec<Opening> {
+    if policy.is_sealed() {
+        return Vec::new();
+    }
+    let addresses = address_spans(policy, own);
+    let ports = port_spans(policy);
+    // The verdict is the same all over a span, so its first address and port speak for it.
+    let passes = |address: u32, port: u16| {
+        let target = SocketAddr::from((Ipv4Addr::from(address), port));
+        !matches!(policy.decide(target, None, own), Verdict::Deny(_))
+    };
+    let table: Vec<Vec<bool>> = addresses
+        .iter()
+        .map(|span| {
+            ports
+                .iter()
+                .map(|ports| passes(*span.start(), *ports.start()))
+                .collect()
+        })
+        .collect();
+    let all_ports = |row: &Vec<bool>| !row.contains(&false);
 
-        let rows: Vec<_> = addresses.iter().zip(&table).collect();
-        let mut openings = Vec::new();
-        for run in rows.split(|(_, row)| !all_ports(row)) {
-            openings.extend(Opening::over(run, None));
-        }
-        for (column, span) in ports.iter().enumerate() {
-            for run in rows.split(|(_, row)| !row[column]) {
-                if !run.iter().all(|(_, row)| all_ports(row)) {
-                    openings.extend(Opening::over(run, Some(span.clone())));
-                }
+    let rows: Vec<_> = addresses.iter().zip(&table).collect();
+    let mut openings = Vec::new();
+    for run in rows.split(|(_, row)| !all_ports(row)) {
+        openings.extend(Opening::over(run, None));
+    }
+    for (column, span) in ports.iter().enumerate() {
+        for run in rows.split(|(_, row)| !row[column]) {
+            if !run.iter().all(|(_, row)| all_ports(row)) {
+                openings.extend(Opening::over(run, Some(span.clone())));
             }
         }
-        openings
     }
+    openings
+}
 
-    fn address_spans(&self, own: &[Ipv4Net]) -> Vec<RangeInclusive<u32>> {
-        let listed = self.egress.allowlist().map_or(&[][..], |list| &list.ranges);
-        let singles = [HOST_ALIAS, RESOLVER]
-            .into_iter()
-            .chain(self.mirrors.iter().map(|mirror| *mirror.ip()));
-        let ranges = RESERVED
-            .iter()
-            .map(|(range, _)| *range)
-            .chain(
-                [
-                    own,
-                    listed,
-                    &self.flags.allow_net,
-                    &[TUNNELS, ENDPOINTS, PLACEHOLDERS],
-                ]
-                .concat(),
-            )
-            .chain(singles.map(Ipv4Net::from));
-        cut(
-            ranges.map(|range| (range.network().into(), range.broadcast().into())),
-            u32::MAX,
-        )
-    }
-
-    fn port_spans(&self) -> Vec<RangeInclusive<u16>> {
-        let ports = [DNS_PORT, TLS_PORT, self.flags.daemon_port]
-            .into_iter()
-            .chain(self.flags.allow_host.iter().copied())
-            .chain(self.mirrors.iter().map(|mirror| mirror.port()));
-        cut(
-            ports.map(|port| (port.into(), port.into())),
-            u16::MAX.into(),
-        )
+fn address_spans(policy: &Policy, own: &[Ipv4Net]) -> Vec<RangeInclusive<u32>> {
+    let listed = policy
+        .egress
+        .allowlist()
+        .map_or(&[][..], |list| &list.ranges);
+    let singles = [HOST_ALIAS, RESOLVER]
         .into_iter()
-        .map(|span| *span.start() as u16..=*span.end() as u16)
-        .collect()
-    }
+        .chain(policy.mirrors.iter().map(|mirror| *mirror.ip()));
+    let ranges = RESERVED
+        .iter()
+        .map(|(range, _)| *range)
+        .chain(
+            [
+                own,
+                listed,
+                &policy.flags.allow_net,
+                &[TUNNELS, ENDPOINTS, PLACEHOLDERS],
+            ]
+            .concat(),
+        )
+        .chain(singles.map(Ipv4Net::from));
+    cut(
+        ranges.map(|range| (range.network().into(), range.broadcast().into())),
+        u32::MAX,
+    )
+}
+
+fn port_spans(policy: &Policy) -> Vec<RangeInclusive<u16>> {
+    let ports = [DNS_PORT, TLS_PORT, policy.flags.daemon_port]
+        .into_iter()
+        .chain(policy.flags.allow_host.iter().copied())
+        .chain(policy.mirrors.iter().map(|mirror| mirror.port()));
+    cut(
+        ports.map(|port| (port.into(), port.into())),
+        u16::MAX.into(),
+    )
+    .into_iter()
+    .map(|span| *span.start() as u16..=*span.end() as u16)
+    .collect()
 }
 
 impl Opening {

@@ -344,7 +344,7 @@ proptest! {
         policy in any_policy(),
         targets in prop::collection::vec(target(), 100),
     ) {
-        let openings = policy.openings(&own());
+        let openings = openings(&policy, &own());
         for target in targets.iter().chain(&policy.mirrors) {
             let is_open = openings.iter().any(|Opening { addresses, ports }| {
                 addresses.contains(&target.ip().to_bits()) && ports.as_ref().is_none_or(|ports| ports.contains(&target.port()))

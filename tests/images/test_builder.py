@@ -241,14 +241,8 @@ def test_a_step_reads_and_commits_volumes(daemon):
     assert b"".join(volume.read_file("f")) == b"one\ntwo\n"
 
 
-def prepare():
-    raise AssertionError("this must never run")
-
-
-@refuses("Image.run_function", "Image.run_commands(gpu=)")
+@refuses("Image.run_commands(gpu=)")
 def test_what_cannot_be_built_here_is_refused_by_name(daemon):
-    with pytest.raises(modal.exception.UnimplementedError, match="run_function"):
-        from_registry().run_function(prepare, include_source=False).build(daemon.app())
     with pytest.raises(modal.exception.UnimplementedError, match="(?i)gpu"):
         from_registry().run_commands("true", gpu="T4").build(daemon.app())
     assert "does not emulate" in build_error(daemon, from_registry(platform="linux/s390x"))

@@ -34,14 +34,14 @@ impl StepRunner for Steps {
         step: Step,
         results: &'a StepResults,
     ) -> BoxFuture<'a, sandlot_content::Result<StepEnd>> {
-        let end = self.run_spec(self.spec(step), results);
+        let end = run_sandbox(&self.sandboxes, self.spec(step), results);
         end.map(|end| end.map_err(sandlot_content::Error::failed))
             .boxed()
     }
 }
 
 impl Steps {
-    pub fn spec(&self, mut step: Step) -> SandboxSpec {
+    fn spec(&self, mut step: Step) -> SandboxSpec {
         let is_users = step.author == Author::User;
         let parent = self.parent.clone().filter(|_| is_users);
         let mounts = step.mounts.into_iter().map(|mount| Mount {
@@ -84,46 +84,49 @@ impl Steps {
             ..SandboxSpec::default()
         }
     }
+}
 
-    /// Logs the output of the sandbox's main process, and keeps its changes if that succeeds.
-    pub async fn run_spec(&self, mut spec: SandboxSpec, results: &StepResults) -> Result<StepEnd> {
-        let ((taps, [stdout, stderr]), (changes, changed)) = (Tap::pipes(), oneshot::channel());
-        spec.step = Some(StepHooks { taps, changes });
-        let sandboxes = self.sandboxes.clone();
-        // In a task, so that a build which is stopped meanwhile leaves no step behind.
-        let create =
-            async move { Ok::<_, Error>(EndOnDrop(sandboxes.create(spec).await?.sandbox)) };
-        let step = tokio::spawn(create).await??;
-        let (ending, ..) = tokio::join!(
-            step.0.ended(),
-            step.0.main.end_stdin(),
-            results.log_output(stdout),
-            results.log_output(stderr),
-        );
-        let detail = ending.detail.as_deref();
-        let why = match (ending.reason, step.0.main.outcome(), detail) {
-            (Reason::Exited, _, None) => {
-                let changes = changed
-                    .await
-                    .map_err(Error::during("keeping the step's files"))?;
-                results.keep_changes(changes.folder.clone()).await?;
-                return Ok(StepEnd::Succeeded);
-            }
-            (Reason::StartFailed, _, Some(detail)) => return Err(Error::Failed(detail.to_owned())),
-            (Reason::Exited, _, Some(detail)) => detail.to_owned(),
-            (Reason::Failed, Some(Outcome::Signal(signal)), _) => {
-                format!("killed by signal {signal}")
-            }
-            (Reason::Failed, ..) => format!("exit code {}", ending.exit_code),
-            (reason, ..) => format!("its container ended with {reason}"),
-        };
-        Ok(StepEnd::Failed(
-            match step.0.record().history.usage.pids_refused {
-                0 => why,
-                _ => format!("{why}, after it had met the limit on processes (--pids-limit)"),
-            },
-        ))
-    }
+/// Logs the output of the sandbox's main process, and keeps its changes if that succeeds.
+pub(crate) async fn run_sandbox(
+    sandboxes: &Sandboxes,
+    mut spec: SandboxSpec,
+    results: &StepResults,
+) -> Result<StepEnd> {
+    let ((taps, [stdout, stderr]), (changes, changed)) = (Tap::pipes(), oneshot::channel());
+    spec.step = Some(StepHooks { taps, changes });
+    let sandboxes = sandboxes.clone();
+    // In a task, so that a build which is stopped meanwhile leaves no step behind.
+    let create = async move { Ok::<_, Error>(EndOnDrop(sandboxes.create(spec).await?.sandbox)) };
+    let step = tokio::spawn(create).await??;
+    let (ending, ..) = tokio::join!(
+        step.0.ended(),
+        step.0.main.end_stdin(),
+        results.log_output(stdout),
+        results.log_output(stderr),
+    );
+    let detail = ending.detail.as_deref();
+    let why = match (ending.reason, step.0.main.outcome(), detail) {
+        (Reason::Exited, _, None) => {
+            let changes = changed
+                .await
+                .map_err(Error::during("keeping the step's files"))?;
+            results.keep_changes(changes.folder.clone()).await?;
+            return Ok(StepEnd::Succeeded);
+        }
+        (Reason::StartFailed, _, Some(detail)) => return Err(Error::Failed(detail.to_owned())),
+        (Reason::Exited, _, Some(detail)) => detail.to_owned(),
+        (Reason::Failed, Some(Outcome::Signal(signal)), _) => {
+            format!("killed by signal {signal}")
+        }
+        (Reason::Failed, ..) => format!("exit code {}", ending.exit_code),
+        (reason, ..) => format!("its container ended with {reason}"),
+    };
+    Ok(StepEnd::Failed(
+        match step.0.record().history.usage.pids_refused {
+            0 => why,
+            _ => format!("{why}, after it had met the limit on processes (--pids-limit)"),
+        },
+    ))
 }
 
 struct EndOnDrop(std::sync::Arc<Sandbox>);

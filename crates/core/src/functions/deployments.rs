@@ -16,7 +16,7 @@ use super::pool::Pool;
 use super::pools::Pools;
 use super::scheduled_calls::{self, ScheduleLease};
 use super::starter::Starter;
-use super::{Definition, Endpoint, Layout, Published, WebSettings};
+use super::{Definition, Endpoint, Function, Layout, Published, WebSettings};
 use crate::apps::{App, AppState, Apps, Publication};
 use crate::store::Object;
 use crate::text::quoted;
@@ -110,6 +110,28 @@ impl Deployments {
         let published = self.open(&app, definition.clone()).await?;
         self.definitions.stage(definition);
         Ok(published)
+    }
+
+    /// The function of an `Image.run_function`, which its app never publishes. It runs one input.
+    pub(super) async fn for_build(&self, id: &str) -> Result<Function> {
+        let definition = self.definitions.staged(id).ok_or_else(|| gone(id))?;
+        let mut settings = self.starter.api.settings(&definition.wire, &[])?;
+        (settings.scaling, settings.retries) = Default::default();
+        settings.limits.is_single_use = true;
+        let environment = self.apps.running(&definition.app_id).await?.environment;
+        Ok(Function {
+            id: id.to_owned(),
+            base: Arc::new(Published {
+                definition,
+                ..Default::default()
+            }),
+            layout: Arc::new(Layout {
+                environment,
+                ..Default::default()
+            }),
+            settings,
+            ..Default::default()
+        })
     }
 
     /// Sets the app's functions. With a name, it becomes a deployed app, which outlives the daemon.

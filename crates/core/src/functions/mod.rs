@@ -1,6 +1,7 @@
 //! Functions and classes: their definitions, their calls, and a pool of containers for each.
 
 mod api;
+mod build_step;
 mod calls;
 mod container;
 mod definition;

@@ -21,6 +21,20 @@ impl Pool {
         Arc::new(Self { scheduler, starter })
     }
 
+    /// The one container of a pool of its own, which the caller starts, and the call that it takes.
+    pub fn for_one_call(
+        function: Arc<Function>,
+        starter: Arc<Starter>,
+        arguments: Arguments,
+    ) -> Result<(Container, Arc<Call>)> {
+        let (call, now) = (Call::new(&function, Origin::default()), starter.clock.now());
+        let pool = Self::new(function.clone(), starter);
+        let mut scheduler = pool.scheduler.lock();
+        scheduler.admit(&call, vec![arguments], now)?;
+        let sandbox_id = scheduler.plan(now).start.pop().unwrap_or_default();
+        Ok((Container::new(sandbox_id, function, pool.clone()), call))
+    }
+
     pub fn function(&self) -> Arc<Function> {
         self.scheduler.lock().function().clone()
     }

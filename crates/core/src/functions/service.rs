@@ -6,7 +6,9 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use parking_lot::Mutex;
+use sandlot_builder::{BuildRequest, FunctionStep};
 
+use super::build_step::FunctionRunner;
 use super::calls::Calls;
 use super::definitions::Definitions;
 use super::deployments::gone;
@@ -16,6 +18,7 @@ use super::{
 };
 use crate::Result;
 use crate::apps::Apps;
+use crate::builds::BuildInputs;
 use crate::model::{Ending, Reason};
 use crate::store::Store;
 
@@ -93,6 +96,34 @@ impl Functions {
         binding.options.extend(options);
         let pool = self.deployments.pools.bind(function.base_id(), binding)?;
         Ok(pool.ok_or_else(|| gone(&function.id))?.function())
+    }
+
+    /// Makes a build run this function as its one step. `key` stands for its code and arguments.
+    pub async fn add_to_build(
+        &self,
+        function_id: &str,
+        (key, arguments): (String, Arguments),
+        request: &mut BuildRequest,
+        inputs: &mut BuildInputs,
+    ) -> Result<()> {
+        let function = Arc::new(self.deployments.for_build(function_id).await?);
+        let template = &function.settings.template;
+        request.dockerfile = "FROM base".into();
+        request.bases = [("base".into(), template.image_id.clone())].into();
+        // They become part of the build's key, and the secrets are masked in its log.
+        inputs.secret_ids.clone_from(&template.secret_ids);
+        inputs.volumes.clone_from(&template.volumes);
+        request.function = Some(FunctionStep {
+            name: function.name().to_owned(),
+            key,
+            runner: Arc::new(FunctionRunner {
+                starter: self.starter.clone(),
+                function,
+                arguments,
+                parent: inputs.parent.clone(),
+            }),
+        });
+        Ok(())
     }
 
     pub async fn stats(&self, id: &str) -> Result<Stats> {

@@ -103,7 +103,14 @@ impl Starter {
             .get(&container.function.settings.template.image_id)
             .await?
             .stand_ins;
-        let created = self.sandboxes.create(self.spec(container).await?).await?;
+        let egress = match container.function.settings.template.block_network {
+            true => Egress::Blocked,
+            false => Egress::default(),
+        };
+        let created = self
+            .sandboxes
+            .create(self.spec(container, egress).await?)
+            .await?;
         // Whoever built the image has been told of its stand-ins.
         let warnings = created
             .warnings
@@ -113,18 +120,17 @@ impl Starter {
         Ok(created.sandbox)
     }
 
-    async fn spec(&self, container: &Container) -> Result<SandboxSpec> {
+    pub(super) async fn spec(&self, container: &Container, egress: Egress) -> Result<SandboxSpec> {
         let function = &container.function;
         let (settings, template) = (&function.settings, function.settings.template.clone());
-        let egress = match template.block_network {
-            true => Egress::Blocked,
-            false => Egress::default(),
-        };
         let secrets = Vec::from_iter(template.secret_ids.into_iter().map(Source::Secret));
         let image = self.images.get(&template.image_id).await?;
         let mut variables = Values::from_iter(image.config.env.clone());
         variables.extend(self.network.settings(&egress, true).await?.env);
-        variables.extend(self.secrets.resolve(secrets.clone()).await?.values);
+        // In a build step the image's variables would otherwise win over these.
+        let mut own = self.secrets.resolve(secrets.clone()).await?.values;
+        variables.extend(own.clone());
+        own.extend(extended_lists(&variables));
 
         let arguments = self
             .api
@@ -161,18 +167,18 @@ impl Starter {
             .await?;
         let (api, container) = (self.api.clone(), container.clone());
         spec.before_start = Some(Box::new(move |network| {
-            serve(network, api, container, variables).boxed()
+            serve(network, api, container, own).boxed()
         }));
         Ok(spec)
     }
 }
 
-/// Serves the API inside the container, and returns the variables that lead the entrypoint to it.
+/// Serves the API inside the container, and adds the variables that lead the entrypoint to it.
 async fn serve(
     network: Arc<ContainerNetwork>,
     api: Arc<dyn Api>,
     container: Container,
-    given: Values,
+    mut variables: Values,
 ) -> Result<Values> {
     let listener = network.listen_inside().await?;
     let address = listener.local_addr();
@@ -188,7 +194,6 @@ async fn serve(
             function.settings.template.image_id.clone(),
         ),
     ];
-    let mut variables = extended_lists(&given);
     variables.extend(own.map(|(name, value)| (name.to_owned(), value)));
     api.serve_container(listener, container);
     Ok(variables)

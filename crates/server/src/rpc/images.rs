@@ -47,7 +47,7 @@ async fn get_or_create(
     let image = request
         .image
         .ok_or_else(|| RpcError::invalid("The request defines no image."))?;
-    let build = BuildRequest {
+    let mut build = BuildRequest {
         platform: platform(&image),
         // An entry may be several lines, or half of a continued one.
         dockerfile: image.dockerfile_commands.join("\n"),
@@ -71,7 +71,7 @@ async fn get_or_create(
         app_id: request.app_id,
         ..BuildRequest::default()
     };
-    let inputs = BuildInputs {
+    let mut inputs = BuildInputs {
         secret_ids: image.secret_ids,
         registry_secret_id: image
             .image_registry_config
@@ -79,6 +79,15 @@ async fn get_or_create(
         volumes: decode::volume_mounts(image.volume_mounts),
         parent: call.container().map(|container| container.as_parent()),
     };
+    if let Some(function) = image.build_function {
+        let (functions, step) = (
+            call.core().functions(),
+            super::functions::build_call(&call, function),
+        );
+        functions
+            .add_to_build(&request.build_function_id, step, &mut build, &mut inputs)
+            .await?;
+    }
     let started = call.core().builds().build(build, inputs).await?;
     started
         .stand_ins

@@ -4,6 +4,7 @@ use sandlot_core::functions::{Arguments, Origin, Outcome, Output, Wanted};
 use sandlot_proto::client::function_input::ArgsOneof;
 use sandlot_proto::client::generic_result::GenericStatus;
 use sandlot_proto::client::*;
+use sha2::{Digest, Sha256};
 
 use super::payloads;
 use crate::grpc::Access::Functions;
@@ -80,6 +81,16 @@ fn arguments(call: &Call, inputs: &[FunctionPutInputsItem]) -> Vec<Arguments> {
         }
     };
     inputs.iter().map(one).collect()
+}
+
+/// The call of an `Image.run_function`, and a key that stands for its code and arguments.
+pub(crate) fn build_call(call: &Call, function: BuildFunction) -> (String, Arguments) {
+    let key = hex::encode(Sha256::digest(prost::Message::encode_to_vec(&function)));
+    let arguments = Arguments {
+        payload: payloads::new(call, &function.input.unwrap_or_default(), None),
+        ..Arguments::default()
+    };
+    (key, arguments)
 }
 
 fn receipts(

@@ -14,6 +14,7 @@ mod scaling;
 mod settings;
 
 pub(crate) use self::api::FunctionApi;
+pub(crate) use self::calls::build_call;
 pub(crate) use self::container::check_blob_access;
 pub(crate) use self::settings::decode_definition;
 use crate::grpc::Rpcs;

@@ -5,8 +5,8 @@ from dataclasses import replace
 import modal
 import pytest
 
-from support import Host, Identity, sh
-from support.docker import DIND, build_stand_in, start_docker
+from support import Host, Identity, sh, wait_until
+from support.docker import DIND, build_stand_in, check_memory_kills, start_docker
 from support.guest import X86_64, Guest, GuestHost
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(1200, func_only=True)]
@@ -19,7 +19,7 @@ PACK = """
 """
 
 
-def test_docker_runs_with_a_network_and_a_process_limit(python_host):
+def test_docker_runs_with_a_network_and_limits(python_host):
     build_stand_in(python_host)
     with Host(home=python_host.home, busybox=False) as outside:
         source = outside.serve("--fresh").create(
@@ -36,3 +36,7 @@ def test_docker_runs_with_a_network_and_a_process_limit(python_host):
             look = "cat /sys/fs/cgroup/pids.max; ip route"
             run = f"docker run --rm --pids-limit 9 busybox sh -c '{look}'"
             assert sh(sb, run).out.startswith("9\ndefault via 172.17.0.1")
+
+            check_memory_kills(sb)
+            left = f"find /sys/fs/cgroup -name '{sb.object_id}*'"
+            wait_until(lambda: not guest.sh(left, check=False).out, "no cgroup left")

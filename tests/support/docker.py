@@ -46,8 +46,8 @@ def check_memory_kills(sb) -> None:
     import modal
 
     # containerd begins to watch for a kill only once the container has started.
-    slow_hog = f"sh -c 'sleep 2; exec {hog(64)}'"
-    killed = sh(sb, f"docker run --name hog --memory 16m busybox {slow_hog}", check=False)
+    slow_hog = f"sh -c 'sleep 2; exec {hog(96)}'"
+    killed = sh(sb, f"docker run --name hog --memory 48m busybox {slow_hog}", check=False)
     assert (killed.code, sb.poll()) == (137, None), killed
     assert sh(sb, "docker inspect --format {{.State.OOMKilled}} hog").out == "true\n"
     with pytest.raises(modal.exception.ConflictError, match="memory limit"):

@@ -5,6 +5,7 @@ Importing `support` cuts this process off from every server. A daemon fixture th
 
 import fcntl
 import os
+import signal
 from contextlib import ExitStack
 
 import pytest
@@ -14,6 +15,11 @@ from support.comparison import Comparison
 from support.daemon import lent
 from support.functions import running
 from support.markers import applies
+
+
+def pytest_configure():
+    # A shell's background job ignores SIGINT, and so would every daemon that a test interrupts.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_collection_modifyitems(config, items):

@@ -15,6 +15,7 @@ use super::{ContainerSpec, Context, Terminal};
 use crate::ids::SidecarId;
 use crate::mask::Mask;
 use crate::model::Ending;
+use crate::model::Role;
 use crate::record::Attempt;
 use crate::secrets::Values;
 use crate::volumes::{Layout, Mounted};
@@ -54,6 +55,7 @@ pub(super) struct ContainerConfig {
     pub differences: Vec<Difference>,
     /// Why Modal would not start it, under `--strict`.
     refusal: Option<String>,
+    is_build_step: bool,
     terminal: Option<Terminal>,
     overlays: Vec<Image>,
     extra_layers: Vec<PathBuf>,
@@ -69,6 +71,7 @@ impl ContainerConfig {
         platform: Platform<'_>,
     ) -> Result<Self> {
         spec.check()?;
+        let is_build_step = *platform.role == Role::BuildStep;
         let image = match spec.image {
             Some(image) => image,
             None => context.images.get(&spec.image_id).await?,
@@ -91,6 +94,7 @@ impl ContainerConfig {
             volumes: context.volumes.mount(&volume_layout).await?,
             volume_layout,
             refusal: None,
+            is_build_step,
             snapshots: OnceLock::new(),
             argv: match spec.without_main_process {
                 true => Vec::new(),
@@ -230,6 +234,10 @@ impl Container {
         match self.runtime.spawn(spec.clone()).await {
             Ok(process) => Ok(Some(process)),
             Err(SpawnError::NotFound) if argv.is_empty() => Ok(None),
+            Err(SpawnError::NotFound) if self.config.is_build_step => Err(Error::Invalid(format!(
+                "the image has no executable {:?}",
+                argv[0]
+            ))),
             Err(error) => {
                 let message = self.config.mask.argument(&spawn_failure(&spec, &error));
                 Err(match error {

@@ -132,10 +132,12 @@ impl Exec {
         let fault_timer = self.fault.and_then(|fault| Some(clock.after(fault.after?)));
         drop((hold, command));
         let drained = process.connect(spawned, sinks);
-        let timed_out = AtomicBool::new(false);
+        let (timed_out, lost_output) = (AtomicBool::new(false), AtomicBool::new(false));
         let exited = async {
             let outcome = match self.outcome_of(handle.wait().await) {
                 Outcome::Interrupted => Outcome::Interrupted,
+                // Its pipe was closed, so it may die of SIGPIPE before its sandbox is killed.
+                _ if lost_output.load(Ordering::Relaxed) => Outcome::Interrupted,
                 _ if timed_out.load(Ordering::Relaxed) => Outcome::TimedOut,
                 _ if self
                     .fault
@@ -151,7 +153,10 @@ impl Exec {
         let drained = async {
             let mut held_at = None;
             tokio::select! {
-                drained = drained => end_if_output_is_lost(sandbox, drained),
+                drained = drained => {
+                    lost_output.store(drained.is_err(), Ordering::Relaxed);
+                    end_if_output_is_lost(sandbox, drained);
+                }
                 () = self.watch_for_held_streams(&mut held_at) => {}
             }
             // The child's only write may have come together with the end of the stream.

@@ -185,6 +185,7 @@ mod tests {
             ("node:22", "node:22-bookworm"),
             ("node:20.11.1-trixie-slim", "node:20-trixie-slim"),
             ("busybox:1.36", "busybox:latest"),
+            ("docker:28.3.3-dind", "docker:dind"),
             ("ghcr.io/astral-sh/uv:latest", "ghcr.io/astral-sh/uv:latest"),
             ("ghcr.io/astral-sh/uv:0.8.4", "ghcr.io/astral-sh/uv:0.8.4"),
             (

@@ -17,11 +17,6 @@ from support.functions import running
 from support.markers import applies
 
 
-def pytest_configure():
-    # A shell's background job ignores SIGINT, and so would every daemon that a test interrupts.
-    signal.signal(signal.SIGINT, signal.default_int_handler)
-
-
 def pytest_collection_modifyitems(config, items):
     config.hook.pytest_deselected(items=[item for item in items if not applies(item)])
     items[:] = filter(applies, items)
@@ -31,6 +26,8 @@ def pytest_collection_modifyitems(config, items):
 
 def pytest_configure(config):
     Host.always_gvisor = config.option.gvisor
+    # A shell's background job ignores SIGINT, and so would every daemon that a test interrupts.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 # The identity modes in which a test has passed.

@@ -16,7 +16,10 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
             assert_eq!(parse_index(&line[..]).unwrap(), [exchange.clone()]);
         }
         let (mut request, headers) = (exchange.request, exchange.response.headers);
-        assert_eq!(Secrets::default().restore_headers(&headers).len(), headers.len());
+        assert_eq!(
+            Secrets::default().restore_headers(&headers).len(),
+            headers.len()
+        );
         assert!(index.answer(&request).is_ok());
         request.url.pop();
         let _ = index.answer(&request);

@@ -53,7 +53,7 @@ dist: ## Put a wheel and a plain binary for ARCH, x86_64 or aarch64, in DIST; th
 		LICENSE NOTICE NOTICE-THIRD-PARTY -C $(TARGET)/$(ARCH)-unknown-linux-gnu/release sandlot
 
 demo: ## Show the main job, and four ways for a sandbox to fail
-	@echo "The first run takes about 7 minutes on two cores, mostly to compile. Later ones take seconds."
+	@echo "The first run takes about 10 minutes on two cores, mostly to compile. Later ones take seconds."
 	@scripts/setup build
 	@# Set-up mostly waits for downloads, so the build runs beside it.
 	@scripts/setup demo & cargo build --locked && wait $$!

@@ -16,7 +16,7 @@ def app_that_counts(schedule):
 
     @app.function(serialized=True, schedule=schedule, scaledown_window=1200)
     def tick():
-        modal.Queue.from_name(name).put(None)
+        modal.Queue.from_name(name).put(None, partition_ttl=7 * 86_400)
 
     return app, modal.Queue.from_name(name, create_if_missing=True).hydrate()
 

@@ -13,7 +13,7 @@ import aiohttp
 import modal
 import pytest
 
-from support import covers, sdk, unique, wait_until
+from support import SDK_VERSION, covers, sdk, unique, wait_until
 from support.functions import fetch, running, trusting
 
 pytestmark = sdk(since="1.4.3")
@@ -132,8 +132,10 @@ def test_a_web_server_is_proxied(app, python_daemon):
 @pytest.mark.slow
 def test_the_query_chooses_the_parameters_of_a_class(app, python_daemon):
     url = app.Greeter(name="a b", times=2).greet.get_web_url()
-    assert fetch(python_daemon, url).read() == b"a ba b"
     base = url.partition("?")[0]
+    # Older SDKs give every instance the URL of its class.
+    assert url == f"{base}?name=a+b&times=2" or SDK_VERSION < (1, 7)
+    assert fetch(python_daemon, f"{base}?times=2&name=a%20b").read() == b"a ba b"
     for query, cause in [("", b"?name=VALUE"), ("?name=a&times=many", b"parameter times")]:
         response = fetch(python_daemon, base + query)
         assert response.status == 400 and cause in response.read()
@@ -200,6 +202,7 @@ def test_modal_serve_reloads_a_fastapi_endpoint_at_one_address(python_daemon):
         write("second")
         wait_until(lambda: b"second" in fetch(python_daemon, f"{url}?x=3", "POST").read())
     finally:
+        print(log.read_text())
         serving.send_signal(2)
         serving.wait(timeout=60)
     with pytest.raises(ConnectionRefusedError):

@@ -115,7 +115,8 @@ pub(crate) fn task_info(sandbox: &Sandbox) -> client::TaskInfo {
         id: sandbox.id.task_id(),
         sandbox_id: sandbox.id.to_string(),
         enqueued_at: sandbox.created_at,
-        started_at: status.started_at.unwrap_or_default(),
+        // `modal container logs` reads from this time, and output can come before a start is noted.
+        started_at: status.started_at.map_or(0.0, |_| sandbox.created_at),
         finished_at: status.finished_at().unwrap_or_default(),
         result: status.result().map(result),
     }

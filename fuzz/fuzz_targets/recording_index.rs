@@ -13,7 +13,8 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     for exchange in exchanges {
         let line = serde_json::to_vec(&exchange).unwrap();
         if line.len() <= 1 << 20 {
-            assert_eq!(parse_index(&line[..]).unwrap(), [exchange.clone()]);
+            let alone = std::slice::from_ref(&exchange);
+            assert_eq!(parse_index(&line[..]).unwrap(), alone);
         }
         let (mut request, headers) = (exchange.request, exchange.response.headers);
         assert_eq!(

@@ -8,6 +8,7 @@ import random
 import re
 import subprocess
 import sys
+import time
 
 import aiohttp
 import modal
@@ -175,7 +176,9 @@ def test_a_proxy_token_opens_an_endpoint_until_it_is_deleted(app, python_daemon)
 @pytest.mark.slow
 @pytest.mark.timeout(600)
 @covers("fastapi_endpoint", "modal serve", evidence="sdk docs")
-def test_modal_serve_reloads_a_fastapi_endpoint_at_one_address(python_daemon):
+def test_modal_serve_reloads_a_fastapi_endpoint_at_one_address(python_host):
+    daemon = python_host.serve("--fresh")
+
     def write(word):
         source = f"""
             import modal
@@ -187,23 +190,24 @@ def test_modal_serve_reloads_a_fastapi_endpoint_at_one_address(python_daemon):
             def square(x: int):
                 return {{"{word}": x * x}}
         """
-        return python_daemon.host.write(f"{name}/served.py", source)
+        return daemon.host.write(f"{name}/served.py", source)
 
     name = unique()
-    log = python_daemon.host.write(f"{name}.log", "")
+    log = daemon.host.write(f"{name}.log", "")
     command = [sys.executable, "-m", "modal", "serve", write("first")]
     with log.open("w") as out:
-        serving = subprocess.Popen(command, env=python_daemon.env, stdout=out, stderr=out)
+        serving = subprocess.Popen(command, env=daemon.env, stdout=out, stderr=out)
     try:
         wait_until(lambda: "Watching" in log.read_text(), "modal serve", timeout=500)
         url = re.search(r"https://127[\d.:]+", log.read_text())[0]
-        assert json.load(fetch(python_daemon, f"{url}?x=3", "POST")) == {"first": 9}
-        assert fetch(python_daemon, f"{url}?x=three", "POST").status == 422
+        assert json.load(fetch(daemon, f"{url}?x=3", "POST")) == {"first": 9}
+        assert fetch(daemon, f"{url}?x=three", "POST").status == 422
         write("second")
-        wait_until(lambda: b"second" in fetch(python_daemon, f"{url}?x=3", "POST").read())
+        wait_until(lambda: time.sleep(1) or b"second" in fetch(daemon, f"{url}?x=3", "POST").read())
     finally:
         print(log.read_text())
         serving.send_signal(2)
         serving.wait(timeout=60)
     with pytest.raises(ConnectionRefusedError):
-        fetch(python_daemon, url)
+        fetch(daemon, url)
+    daemon.stop()

@@ -20,7 +20,11 @@ pub fn unix_time() -> f64 {
         .unwrap_or_default()
         .as_micros() as u64;
     let next = |last: u64| now.max(last + 1);
-    next(LAST.update(Ordering::Relaxed, Ordering::Relaxed, next)) as f64 / 1e6
+    // `update` would do, but the toolchain for arm64 lacks it.
+    let last = LAST.fetch_update(Ordering::Relaxed, Ordering::Relaxed, |last| {
+        Some(next(last))
+    });
+    next(last.unwrap_or_default()) as f64 / 1e6
 }
 
 /// A reading of a [`Clock`]: the time since it started, moves included.

@@ -185,6 +185,12 @@ def test_a_step_ends_with_its_command(daemon):
     assert not processes_with(marker)
 
 
+@pytest.mark.parametrize("script", ["echo oh no >&2; seq 100", "echo oh no; seq 100 >&2"])
+def test_one_stream_of_a_failed_step_does_not_bury_the_other(daemon, script):
+    error = build_error(daemon, uncached().run_commands(f"{script}; exit 3"))
+    assert "\n100" in error and "\noh no" in error and "\n50\n" not in error
+
+
 def test_a_failed_step_gives_its_command_and_last_lines(daemon):
     image = uncached().run_commands("echo fine", "seq 100; echo oh no >&2; exit 3")
     error = build_error(daemon, image)

@@ -94,9 +94,9 @@ async fn perform(stage: &mut Stage<'_>, step: Step, runner: &dyn StepRunner) -> 
             .unwrap_or(0),
         store: stage.stages.store().clone(),
         layers: stage.image.layers.clone().into(),
+        tail: Default::default(),
     };
     tell_stderr(&format!("building: {}", step.title));
-    let start = log.position();
     let StepEnd::Failed(cause) = runner.run(step, &results).await? else {
         stage.image.layers = results.layers.into_inner();
         return Ok(());
@@ -105,7 +105,7 @@ async fn perform(stage: &mut Stage<'_>, step: Step, runner: &dyn StepRunner) -> 
         true => " (with --offline, build steps have no network)",
         false => "",
     };
-    Err(Error::Failed(match log.tail(start) {
+    Err(Error::Failed(match results.tail.into_inner() {
         tail if tail.is_empty() => format!("{cause}{offline}, with no output"),
         tail => format!("{cause}{offline}. Its last output:\n{tail}"),
     }))

@@ -73,13 +73,19 @@ pub struct StepResults {
     pub(crate) longest_secret: usize,
     pub(crate) store: LayerStore,
     pub(crate) layers: Mutex<Layers>,
+    /// The last lines of stdout, and then those of stderr.
+    pub(crate) tail: Mutex<String>,
 }
 
 impl StepResults {
-    /// Logs a stream until it ends, with the build's secrets masked.
-    pub async fn log_output(&self, output: impl AsyncRead + Unpin) {
+    /// Logs stdout and stderr until they end, with the build's secrets masked.
+    pub async fn log_output(&self, streams: [impl AsyncRead + Unpin; 2]) {
         let show = |line: &str| (self.mask.as_ref()).map_or(line.to_owned(), |mask| mask(line));
-        self.log.follow(output, show, self.longest_secret).await;
+        let follow = |output| self.log.follow(output, show, self.longest_secret);
+        // Either pipe may be read first, so in the log one can bury the other's last lines.
+        let mut tails = futures::future::join_all(streams.map(follow)).await;
+        tails.retain(|tail| !tail.is_empty());
+        *self.tail.lock() = tails.join("\n");
     }
 
     /// Takes the upper directory of a container in which nothing runs any more as the step's layer.

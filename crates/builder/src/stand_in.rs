@@ -188,17 +188,14 @@ async fn run_tool(mut command: Command, install_with: &str, log: &BuildLog) -> R
         child => child.cannot(format_args!("start {tool}"))?,
     };
     let mut group = StopOnDrop(child.id().and_then(|id| Pid::from_raw(id as i32)));
-    let start = log.position();
-    if let Some(stderr) = child.stderr.take() {
-        log.follow(stderr, str::to_owned, 0).await;
-    }
+    let tail = match child.stderr.take() {
+        Some(stderr) => log.follow(stderr, str::to_owned, 0).await,
+        None => String::new(),
+    };
     let status = child.wait().await.cannot(format_args!("wait for {tool}"))?;
     group.0 = None;
     match status.success() {
         true => Ok(()),
-        false => Err(Error::Failed(format!(
-            "{tool} ended with {status}:\n{}",
-            log.tail(start)
-        ))),
+        false => Err(Error::Failed(format!("{tool} ended with {status}:\n{tail}"))),
     }
 }

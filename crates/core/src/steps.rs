@@ -92,7 +92,7 @@ pub(crate) async fn run_sandbox(
     mut spec: SandboxSpec,
     results: &StepResults,
 ) -> Result<StepEnd> {
-    let ((taps, [stdout, stderr]), (changes, changed)) = (Tap::pipes(), oneshot::channel());
+    let ((taps, output), (changes, changed)) = (Tap::pipes(), oneshot::channel());
     spec.step = Some(StepHooks { taps, changes });
     let sandboxes = sandboxes.clone();
     // In a task, so that a build which is stopped meanwhile leaves no step behind.
@@ -101,8 +101,7 @@ pub(crate) async fn run_sandbox(
     let (ending, ..) = tokio::join!(
         step.0.ended(),
         step.0.main.end_stdin(),
-        results.log_output(stdout),
-        results.log_output(stderr),
+        results.log_output(output),
     );
     let detail = ending.detail.as_deref();
     let why = match (ending.reason, step.0.main.outcome(), detail) {

@@ -15,6 +15,7 @@ const MAX_LOG_BYTES: usize = 4 << 20;
 const MAX_UPDATE_BYTES: usize = 256 << 10;
 const MAX_LINE_BYTES: u64 = 4096;
 const TAIL_LINES: usize = 20;
+const TAIL_BYTES: usize = 4096;
 
 /// Draws only when stderr is a terminal.
 static BARS: LazyLock<MultiProgress> = LazyLock::new(MultiProgress::new);
@@ -74,11 +75,6 @@ impl BuildLog {
         }
     }
 
-    pub fn position(&self) -> usize {
-        let state = self.0.borrow();
-        state.dropped + state.text.len()
-    }
-
     pub fn ended(&self) -> Option<SystemTime> {
         self.0.borrow().ended
     }
@@ -105,15 +101,21 @@ impl BuildLog {
     }
 
     /// Logs a process's output until it ends, each line as `show` gives it. A long line goes in
-    /// parts, and `show` sees any `overlap` bytes of it in one piece.
+    /// parts, and `show` sees any `overlap` bytes of it in one piece. Returns the last lines, for an
+    /// error message.
     pub async fn follow(
         &self,
         output: impl AsyncRead + Unpin,
         show: impl Fn(&str) -> String,
         overlap: usize,
-    ) {
+    ) -> String {
         let mut output = BufReader::new(output);
-        let mut line = Vec::new();
+        let (mut line, mut end) = (Vec::new(), String::new());
+        let mut log = |text: &str| {
+            self.append(text);
+            end.push_str(text);
+            end.drain(..end.ceil_char_boundary(end.len().saturating_sub(TAIL_BYTES)));
+        };
         while let Ok(1..) = (&mut output)
             .take(MAX_LINE_BYTES + overlap as u64)
             .read_until(b'\n', &mut line)
@@ -128,22 +130,11 @@ impl BuildLog {
             let text = show(&String::from_utf8_lossy(&line));
             let (done, rest) =
                 text.split_at(text.floor_char_boundary(text.len().saturating_sub(held)));
-            self.append(done);
+            log(done);
             line = [rest.as_bytes(), &undecoded].concat();
         }
-        self.append(&show(&String::from_utf8_lossy(&line)));
-    }
-
-    /// The last lines since `position`, for an error message.
-    pub fn tail(&self, position: usize) -> String {
-        let state = self.0.borrow();
-        let start = position.saturating_sub(state.dropped);
-        let start = start.max(state.text.len().saturating_sub(MAX_LINE_BYTES as usize));
-        let lines: Vec<_> = state.text[state.text.ceil_char_boundary(start)..]
-            .lines()
-            .collect();
-        let tail = lines[lines.len().saturating_sub(TAIL_LINES)..].join("\n");
-        tail.replace(|c: char| c.is_control() && !matches!(c, '\n' | '\t'), " ")
+        log(&show(&String::from_utf8_lossy(&line)));
+        last_lines(&end)
     }
 
     fn append(&self, text: &str) {
@@ -161,6 +152,12 @@ impl BuildLog {
             }
         });
     }
+}
+
+fn last_lines(text: &str) -> String {
+    let lines: Vec<_> = text.lines().collect();
+    let last = lines[lines.len().saturating_sub(TAIL_LINES)..].join("\n");
+    last.replace(|c: char| c.is_control() && !matches!(c, '\n' | '\t'), " ")
 }
 
 pub fn tell_stderr(line: &str) {

@@ -27,10 +27,11 @@ from support import (
     wait_until,
 )
 from support.disk import LoopDisk
+from support.false_python import BASE, import_base
 from support.warm import warm_python
 
 WORKLOAD = Path(__file__).with_name("workload.py")
-ACTIVITIES = ["create", "exec", "build", "snapshot", "commit", "enqueue"]
+ACTIVITIES = ["create", "exec", "build", "snapshot", "commit", "enqueue", "keep"]
 DURABLE_ACTIVITIES = ["commit", "create", "publish", "deploy", "build"]
 CUTS = int(os.environ.get("SOAK_CUTS", 5))
 KILLS = math.ceil(int(os.environ.get("SOAK_KILLS", 15)) / len(available_identities()))
@@ -44,7 +45,7 @@ SECOND_LOOKS = 300
 def crash(daemon, activity: str, rounds: float) -> list[dict]:
     """Kills the daemon in mid-work, sees its processes go, and returns what it acknowledged."""
     word, facts = unique("crash"), []
-    command = [*warm_python(), WORKLOAD, activity, BUSYBOX, word]
+    command = [*warm_python(), WORKLOAD, activity, BUSYBOX, BASE, daemon.home, word]
     with subprocess.Popen(command, env=daemon.env, stdout=subprocess.PIPE) as client:
         try:
             while not (facts and "round_seconds" in facts[-1]):
@@ -85,8 +86,18 @@ def check(daemon, fact: dict) -> None:
         case {"kind": "published", "name": name}:
             image_id = modal.Image.from_name(name).build(daemon.app()).object_id
             check(daemon, {"kind": "image", "id": image_id, "text": name})
-        case {"kind": "deployed", "name": name}:
+        case {"kind": "deployed", "name": name, "mark": mark}:
             assert modal.App.lookup(name).get_tags() == {"name": name}
+            # In place of Python, its image has a script that tells what it finds, and fails.
+            with pytest.raises(modal.exception.RemoteError) as failure:
+                modal.Function.from_name(name, "look").remote()
+            assert f"found built-{name} local-{name} {mark}" in str(failure.value)
+        case {"kind": "failed", "id": sandbox_id, "text": text, "is_kept": is_kept}:
+            assert not is_kept or text in daemon.cli("logs", sandbox_id).out.splitlines()
+            script = "cat /made; tail -1 /filler"
+            shown = daemon.cli("shell", sandbox_id, "--", "sh", "-c", script, check=False)
+            is_refused = not is_kept and "its files are gone" in shown.err
+            assert shown.out == ("" if is_refused else f"{text}\n100000\n"), shown.err
         case {"kind": "collections", "name": name}:
             assert modal.Dict.from_name("crashes")[name] == name
             assert list(modal.Queue.from_name("crashes").iterate(partition=name)) == ["left"]
@@ -114,7 +125,9 @@ def start(host):
 @pytest.mark.slow
 @pytest.mark.timeout(300 + 60 * KILLS)
 def test_a_killed_daemon_leaves_nothing_behind_and_loses_nothing(new_host, identity):
-    kill_again_and_again(new_host(identity), ACTIVITIES, KILLS)
+    # Each mode goes on where the last one stopped, so that a few kills reach every activity.
+    first = available_identities().index(identity) * KILLS % len(ACTIVITIES)
+    kill_again_and_again(new_host(identity), ACTIVITIES[first:] + ACTIVITIES[:first], KILLS)
 
 
 @pytest.mark.slow
@@ -126,10 +139,11 @@ def test_the_same_holds_on_the_other_runtimes(new_host, runtime):
     host = new_host(with_range[-1] if runtime == "nested" else None)
     if runtime == "gvisor":
         host.use_gvisor()
+        activities = ["create", "exec", "snapshot", "commit", "keep"]
     else:
         host.env["SANDLOT_ALLOW_NESTING"] = "1"
-    activities = ["nest"] if runtime == "nested" else ["create", "exec", "snapshot", "commit"]
-    kill_again_and_again(host, activities, max(2, KILLS // 20))
+        activities = ["nest"]
+    kill_again_and_again(host, activities, max(2, len(activities), KILLS // 20))
 
 
 # Only `make soak` has the time.
@@ -179,6 +193,7 @@ if available_identities() == list(Identity):
         moments, lasting = random.Random(SEED), []
         with LoopDisk(new_host(busybox=False).folder, "1G") as disk:
             host = new_host(home=disk.path / "home")
+            import_base(host)
             disk.sync()
             daemon = host.serve()
             for activity in itertools.islice(itertools.cycle(DURABLE_ACTIVITIES), CUTS):

@@ -1,4 +1,4 @@
-"""workload.py ACTIVITY IMAGE WORD does one kind of work until its daemon dies.
+"""workload.py ACTIVITY IMAGE PYTHON_IMAGE HOME WORD does one kind of work until its daemon dies.
 
 It prints a line of JSON for each thing that the daemon has acknowledged. Every process that it
 starts has WORD as an argument.
@@ -7,12 +7,16 @@ starts has WORD as an argument.
 import io
 import itertools
 import json
+import re
 import sys
+import tempfile
 import time
+from functools import cache
+from pathlib import Path
 
 import modal
 
-activity, base, word = sys.argv[1:]
+activity, base, python_base, home, word = sys.argv[1:]
 app = modal.App.lookup("crashes", create_if_missing=True)
 image = modal.Image.from_registry(base)
 LINGER = ["sh", "-c", "sleep 600; :", word]
@@ -39,7 +43,8 @@ def nest(name):
         cd /sys/fs/cgroup; cd memory; mkdir -p own/inner; echo $$ > own/inner/cgroup.procs
         sh -c 'sleep 600; :' {word} >/dev/null 2>&1 &
     """
-    sandbox.exec("sh", "-c", like_docker).wait()
+    process = sandbox.exec("sh", "-ec", like_docker)
+    assert process.wait() == 0, process.stderr.read()
     acknowledged("image", id=sandbox.snapshot_filesystem().object_id, text=name)
 
 
@@ -76,8 +81,35 @@ def publish(name):
 
 
 def deploy(name):
-    modal.App(name, tags={"name": name}).deploy()
-    acknowledged("deployed", name=name)
+    deployed = modal.App(name, tags={"name": name})
+    with tempfile.NamedTemporaryFile("w", buffering=1) as local:
+        print(f"local-{name}", file=local)
+        own = modal.Image.from_registry(python_base).run_commands(f"echo built-{name} > /built")
+        own = own.add_local_file(local.name, "/local")
+        secrets = [modal.Secret.from_dict({"VALUE": f"secret-{name}"})]
+        deployed.function(name="look", image=own, secrets=secrets, serialized=True)(lambda: None)
+        deployed.deploy()
+    acknowledged("deployed", name=name, mark=mark_of_dependencies())
+
+
+@cache
+def mark_of_dependencies():
+    """It changes if they are fetched again. Only the first round, which no crash cuts, asks."""
+    try:
+        modal.Function.from_name(f"{word}-0", "look").remote()
+    except modal.exception.RemoteError as failure:
+        return re.search(r"found \S+ \S+ (\S+)", str(failure))[1]
+
+
+def keep(name):
+    fail = f"echo {name} | tee /made; seq 100000 > /filler; exit 1"
+    sandbox = modal.Sandbox.create("sh", "-c", fail, word, app=app, image=image)
+    sandbox.wait()
+    acknowledged("failed", id=sandbox.object_id, text=name, is_kept=False)
+    # Its files are kept only after its result is out.
+    while not Path(home, "kept-v1", sandbox.object_id, "note.json").exists():
+        time.sleep(0.001)
+    acknowledged("failed", id=sandbox.object_id, text=name, is_kept=True)
 
 
 def enqueue(name):
@@ -90,7 +122,7 @@ def enqueue(name):
 
 
 work = {each.__name__: each for each in (create, build, snapshot, commit, publish, deploy, enqueue)}
-work |= {"exec": execute, "nest": nest}
+work |= {"exec": execute, "nest": nest, "keep": keep}
 resident = modal.Sandbox.create(*LINGER, app=app, image=image)
 # A first round outside the window, so that every crash has acknowledged work to lose.
 began = time.monotonic()

@@ -22,9 +22,14 @@ mod sweep;
 
 use std::io::{self, Write};
 use std::process::ExitCode;
+use std::time::Duration;
 
 use anyhow::Context;
 use clap::{CommandFactory, FromArgMatches, Parser};
+
+/// Blocking threads take work in turn. With a longer time, the daemon's periodic tidying would keep
+/// several of them alive for ever after a burst.
+const IDLE_THREAD_LIFETIME: Duration = Duration::from_secs(1);
 
 /// Real local sandboxes for unmodified Modal SDKs.
 #[derive(Parser)]
@@ -134,7 +139,11 @@ fn start(command: Command) -> anyhow::Result<ExitCode> {
     logging::init()?;
     // This fails only if a provider is installed already.
     let _ = sandlot_net::crypto_provider().install_default();
-    let runtime = tokio::runtime::Runtime::new().context("starting the async runtime")?;
+    let runtime = tokio::runtime::Builder::new_multi_thread()
+        .enable_all()
+        .thread_keep_alive(IDLE_THREAD_LIFETIME)
+        .build()
+        .context("starting the async runtime")?;
     let outcome = runtime.block_on(command.execute());
     // A name look-up that is still blocked must not hold up the exit.
     runtime.shutdown_background();

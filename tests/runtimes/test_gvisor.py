@@ -113,6 +113,33 @@ def test_a_request_for_a_vm_or_docker_gets_a_nested_container_all_the_same(host)
     assert got == ["gvisor", "nested", "nested"]
 
 
+class TestKeptFiles:
+    @pytest.fixture(scope="class")
+    @classmethod
+    def kept(cls):
+        """A host whose daemons no longer use gVisor, and the id of a sandbox that did."""
+        with Host() as host:
+            daemon = host.use_gvisor().serve("--keep", "all")
+            sb = daemon.create()
+            sh(sb, "echo kept >/note")
+            sb.terminate(wait=True)
+            daemon.stop()
+            del host.env["SANDLOT_RUNTIME"]
+            yield host, sb.object_id
+
+    def test_a_shell_runs_under_gvisor_again(self, kept):
+        host, sandbox_id = kept
+        assert "gVisor" in host.cli("shell", sandbox_id, "--", "dmesg").out
+
+    def test_a_daemon_without_gvisor_copies_them_and_runs_none(self, kept):
+        host, sandbox_id = kept
+        plain = host.serve()
+        refused = plain.cli("shell", sandbox_id, "--", "true", check=False)
+        assert refused.code != 0 and "ran under gVisor" in refused.err
+        plain.cli("cp", f"{sandbox_id}:/note", "note")
+        assert (host.folder / "note").read_text() == "kept\n"
+
+
 def test_a_missing_or_broken_runsc_is_named(host):
     missing = host.cli("run", "--runtime=gvisor", "--runsc=/none", "--", "true", check=False)
     assert missing.code != 0 and "/none" in missing.err and "gvisor.dev" in missing.err

@@ -7,6 +7,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, bail, ensure};
 use sandlot_proto::control::{Chunk, CopyOutRequest};
 
+use super::Purpose;
 use crate::inspect::locate::Target;
 use crate::options::Home;
 
@@ -42,7 +43,7 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
     let (reader, mut writer) = io::pipe()?;
     let folder = draft.path().to_owned();
     let unpacked = tokio::task::spawn_blocking(move || sandlot_tree::unpack_named(reader, &folder));
-    let received = super::with_daemon(&target, async move |daemon, sandbox_id| {
+    let received = super::with_daemon(&target, Purpose::Read, async move |daemon, sandbox_id| {
         let request = CopyOutRequest {
             sandbox_id,
             path: path.to_owned(),

@@ -5,22 +5,32 @@ pub mod shell;
 
 use std::io::{self, BufWriter, Write};
 use std::net::Ipv4Addr;
+use std::path::PathBuf;
 
 use anyhow::bail;
 use nix::sys::signal::Signal::{SIGHUP, SIGINT, SIGTERM};
 use sandlot_core::Config;
 use sandlot_core::report::words;
 use sandlot_proto::control::{DiffResponse, SandboxRequest};
+use sandlot_runtime::Backend;
 use sandlot_server::Daemon;
 
 use crate::control::Control;
 use crate::inspect::locate::{Located, Target};
 use crate::signals::Signals;
 
+enum Purpose {
+    /// Only our own agent runs.
+    Read,
+    /// The sandbox's programs run, so those that ran under gVisor get it again.
+    Run { runsc: Option<PathBuf> },
+}
+
 /// Gives `work` the sandbox's id, and the daemon that has it. If none runs, one is started for the
 /// time being, since only a daemon's agent can read what a sandbox's users own.
 async fn with_daemon<T>(
     target: &Target,
+    purpose: Purpose,
     work: impl AsyncFnOnce(Control, String) -> anyhow::Result<T>,
 ) -> anyhow::Result<T> {
     let mut signals = Signals::catch(&[SIGHUP, SIGINT, SIGTERM])?;
@@ -36,10 +46,16 @@ async fn with_daemon<T>(
             record.id
         ),
         None => {
-            let config = Config {
+            let mut config = Config {
                 home,
                 ..Config::default()
             };
+            if let Purpose::Run { runsc } = purpose
+                && record.definition.runtime == Backend::Gvisor.name()
+            {
+                config.runtime.backend = Backend::Gvisor;
+                config.runtime.runsc = runsc;
+            }
             let own = Daemon::start(config, (Ipv4Addr::LOCALHOST, 0).into()).await?;
             (Control::new(own.env())?, Some(own))
         }
@@ -58,7 +74,7 @@ pub async fn diff(target: Target) -> anyhow::Result<()> {
     let ask = async |daemon: Control, sandbox_id| {
         daemon.call("Diff", SandboxRequest { sandbox_id }).await
     };
-    let DiffResponse { lines } = with_daemon(&target, ask).await?;
+    let DiffResponse { lines } = with_daemon(&target, Purpose::Read, ask).await?;
     let mut out = BufWriter::new(io::stdout());
     for line in lines {
         writeln!(out, "{}", words::visible(&line))?;

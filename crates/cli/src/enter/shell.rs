@@ -1,6 +1,7 @@
 //! `sandlot shell`.
 
 use std::io::{self, IsTerminal, Read, Write};
+use std::path::PathBuf;
 use std::process::ExitCode;
 
 use anyhow::{Context, bail};
@@ -11,6 +12,7 @@ use sandlot_proto::control::{OpenShellRequest, ShellEvent, Window, WriteShellReq
 use tokio::sync::mpsc;
 use tonic::Streaming;
 
+use super::Purpose;
 use crate::control::Control;
 use crate::inspect::locate::Target;
 use crate::signals::Signals;
@@ -19,27 +21,38 @@ use crate::signals::Signals;
 pub struct Args {
     #[command(flatten)]
     target: Target,
+    /// gVisor's binary, if the sandbox ran under it and it is not on PATH
+    #[arg(long, env = "SANDLOT_RUNSC", value_name = "PATH")]
+    runsc: Option<PathBuf>,
     /// A command to run in place of the shell. Its exit code becomes sandlot's
     #[arg(last = true, value_name = "CMD")]
     command: Vec<String>,
 }
 
 pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
-    let Args { target, command } = args;
-    super::with_daemon(&target, async |daemon, sandbox_id| {
-        let has_terminal = io::stdin().is_terminal() && io::stdout().is_terminal();
-        let request = OpenShellRequest {
-            sandbox_id,
-            argv: command,
-            window: has_terminal.then(window),
-            term: std::env::var("TERM").unwrap_or_default(),
-        };
-        let events = daemon.stream("OpenShell", request).await;
-        let events = events.map_err(|status| daemon.error_for(status))?;
-        relay(&daemon, events, has_terminal)
-            .await
-            .map(ExitCode::from)
-    })
+    let Args {
+        target,
+        runsc,
+        command,
+    } = args;
+    super::with_daemon(
+        &target,
+        Purpose::Run { runsc },
+        async |daemon, sandbox_id| {
+            let has_terminal = io::stdin().is_terminal() && io::stdout().is_terminal();
+            let request = OpenShellRequest {
+                sandbox_id,
+                argv: command,
+                window: has_terminal.then(window),
+                term: std::env::var("TERM").unwrap_or_default(),
+            };
+            let events = daemon.stream("OpenShell", request).await;
+            let events = events.map_err(|status| daemon.error_for(status))?;
+            relay(&daemon, events, has_terminal)
+                .await
+                .map(ExitCode::from)
+        },
+    )
     .await
 }
 

@@ -9,7 +9,7 @@ use std::sync::{Arc, Weak};
 use parking_lot::Mutex;
 use rustix::process::Signal;
 use sandlot_net::Egress;
-use sandlot_runtime::{Exit, ProcessHandle, TerminalSize};
+use sandlot_runtime::{Backend, Exit, ProcessHandle, TerminalSize};
 use sandlot_tree::{Change, Request};
 use tokio::io::DuplexStream;
 
@@ -137,6 +137,14 @@ impl Inspector {
         }
         super::spec::check_command(&argv, &None)?;
         let visit = self.visit(id).await?;
+        // Even the default shell is a program that the sandbox may have replaced.
+        let is_gvisor = |it: &Sandbox| it.definition().runtime == Backend::Gvisor.name();
+        if !is_gvisor(&visit.sandbox) && is_gvisor(&*self.sandboxes.get(id).await?) {
+            return Err(Error::Unsupported(format!(
+                "{id} ran under gVisor, and this daemon would run its programs in a plain container. \
+                 Unset MODAL_SERVER_URL and try again, or read its files with `sandlot cp`."
+            )));
+        }
         let main = &visit.live.main;
         let command = main.process(argv, None, terminal.as_ref(), Values::new());
         let spawned = main.runtime.spawn(command.clone()).await;

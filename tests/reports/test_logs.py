@@ -46,6 +46,14 @@ def test_a_secret_is_masked_even_if_it_is_printed_in_pieces(host):
     assert kept and not any(b"hunter" in path.read_bytes() for path in kept)
 
 
+def test_a_named_secret_of_one_command_is_masked_in_later_ones(daemon, sb):
+    modal.Secret.objects.create(name := unique(), {"KEY": (value := unique("value"))})
+    sh(sb, "echo $KEY >/credentials", secrets=[modal.Secret.from_name(name)])
+    assert sh(sb, f"grep {value} /credentials").out == f"{value}\n"
+    assert daemon.cli("logs", sb.object_id, "--exec", 2).out == "***\n"
+    assert value not in json.dumps(daemon.explain(sb))
+
+
 def test_only_one_commands_output_is_printed_as_it_is(daemon, sb):
     sh(sb, r"printf '\033[31mred\033[0m \033]0;title\007'")
     assert daemon.cli("logs", sb.object_id, "--exec", 1).out == "\x1b[31mred\x1b[0m \x1b]0;title\a"

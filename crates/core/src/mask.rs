@@ -39,6 +39,14 @@ impl Mask {
         self.in_output.extend(other.in_output);
     }
 
+    /// The values that are known to be secrets.
+    pub fn named(&self) -> Self {
+        Self {
+            everywhere: self.everywhere.clone(),
+            ..Self::default()
+        }
+    }
+
     pub fn argument(&self, text: &str) -> String {
         hide(text, 0, self.everywhere.iter())
     }

@@ -176,6 +176,8 @@ pub(super) struct Container {
     pub sidecar: Option<(SidecarId, String)>,
     /// The images that are mounted in it, by path. An empty one is `None`.
     pub mounted: tokio::sync::Mutex<BTreeMap<String, Option<Image>>>,
+    /// The configured mask, and the named secrets that commands have had since.
+    mask: parking_lot::Mutex<Arc<Mask>>,
 }
 
 impl Container {
@@ -189,10 +191,25 @@ impl Container {
         Arc::new(Self {
             runtime,
             network,
+            mask: config.mask.clone().into(),
             config,
             sidecar,
             mounted: Default::default(),
         })
+    }
+
+    /// The mask of a new command. Its named secrets stay hidden from then on, since it may leave them
+    /// in a file that a later command prints. Inline values do not: each command may have new ones.
+    pub fn mask_with(&self, own: Mask) -> Arc<Mask> {
+        let (mut lasting, named) = (self.mask.lock(), own.named());
+        if !named.is_empty() {
+            Arc::make_mut(&mut lasting).extend(named);
+        }
+        let mut mask = lasting.clone();
+        if !own.is_empty() {
+            Arc::make_mut(&mut mask).extend(own);
+        }
+        mask
     }
 
     pub fn sidecar_name(&self) -> Option<String> {

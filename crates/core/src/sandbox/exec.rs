@@ -15,7 +15,6 @@ use super::{ExecSpec, Sandbox, diagnosis};
 use crate::Result;
 use crate::clock::{Hold, fired};
 use crate::faults::{CommandFault, Operation};
-use crate::mask::Mask;
 use crate::model::{Ending, Outcome, is_filesystem_call};
 use crate::process::{Process, Sinks};
 
@@ -41,10 +40,7 @@ pub(super) async fn start(sandbox: &Arc<Sandbox>, spec: ExecSpec) -> Result<Arc<
         sandbox.note_difference(Difference::VolumeIsLink);
     }
     container.network.hide_secrets(&variables.secrets);
-    let mut mask = container.config.mask.clone();
-    if !variables.mask.is_empty() {
-        Arc::<Mask>::make_mut(&mut mask).extend(variables.mask);
-    }
+    let mask = container.mask_with(variables.mask);
     let process = Process::new(spec.id, &spec.argv, container.sidecar_name(), mask);
     let process = match sandbox.recorder.add_exec(process) {
         Ok(added) => added,

@@ -56,6 +56,26 @@ def test_lost_and_found_and_dotfiles_count_as_empty_and_a_shared_folder_stays_sh
     assert (host.home / "state.db").stat().st_mode & 0o077 == 0
 
 
+@pytest.mark.parametrize("mode", [0o755, 0o1777], ids=oct)
+def test_other_users_can_read_nothing_in_a_home_but_its_marker(new_host, mode):
+    host = new_host(busybox=False)
+    host.home.mkdir()
+    host.home.chmod(mode)
+    host.cli("image", "import", BUSYBOX, host.write("busybox.tar", busybox_tar()))
+    daemon = host.serve()
+    modal.Dict.from_name("notes", create_if_missing=True)["key"] = "value"
+    sb = daemon.create(volumes={"/data": modal.Volume.from_name("data", create_if_missing=True)})
+    sh(sb, "echo text | tee /file /data/file; exit 1", check=False)
+    sb.terminate(wait=True)
+    daemon.cli("diff", sb.object_id)
+
+    def is_open(path):
+        return path.stat().st_mode & 0o077 != 0
+
+    reachable = list(host.home.iterdir()) if is_open(host.home) else []
+    assert {path.name for path in reachable if is_open(path)} <= {"sandlot-home"}
+
+
 def test_what_a_user_put_in_a_real_home_stays(host):
     files = {"daemons/reporter/main.py": "code", "volumes/vo-mine/f": "data", "serve/notes": ""}
     write_files(host.home, files)

@@ -27,7 +27,7 @@ if __name__ == "__main__":
         "private": "nc -w 5 {PRIVATE} 8002 -e true",
         "mirror": "nc -w 5 {PRIVATE} 8001 -e true",
         "password": "echo $PIP_INDEX_URL | grep hunter[2]",
-        "disk": "head -c 40000000 /dev/zero > /large",
+        "disk": "dd if=/dev/zero of=/large bs=1M count=40",
         "pids": "for n in $(seq 100); do sleep 600 & done",
     }}
     with app.run():
@@ -51,5 +51,5 @@ def test_its_steps_get_the_limits_no_password_and_no_private_address(python_host
     assert [name for name, (_, by_function) in outcomes.items() if by_function == "built"] == [
         "mirror"
     ]
-    assert "exit code 1" in outcomes["disk"][1]
+    assert "No space left on device" in outcomes["disk"][1]
     assert "--pids-limit" in outcomes["pids"][1]

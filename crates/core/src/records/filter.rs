@@ -5,8 +5,9 @@ use rusqlite::types::Value;
 use crate::ids::{AppId, SandboxId};
 use crate::tags::Tags;
 
+/// It stops at a record's first match. `number IN (…)` would first gather all matches of all records.
 const HAS_COMMAND: &str =
-    r"number IN (SELECT record FROM record_commands WHERE text LIKE ? ESCAPE '\')";
+    r"EXISTS (SELECT 1 FROM record_commands WHERE record = number AND text LIKE ? ESCAPE '\')";
 
 /// A record must meet every part that is set. Parts of a text are found in any ASCII letter case.
 #[derive(Debug, Default, Clone)]
@@ -35,6 +36,8 @@ pub struct RecordFilter {
     /// Otherwise a build step is found only by its id.
     pub with_running_build_steps: bool,
     pub created_before: Option<f64>,
+    /// The rows that a [`Survey`](super::Survey) has picked.
+    pub numbers: Option<Vec<i64>>,
     pub limit: Option<u32>,
 }
 
@@ -54,6 +57,20 @@ impl RecordFilter {
             || self.troubled_only
     }
 
+    /// Without the parts that [`Survey::resolve`](super::Survey::resolve) applies.
+    pub(super) fn scope(&self) -> Self {
+        Self {
+            state: None,
+            running_only: false,
+            ended_only: false,
+            failed_only: false,
+            troubled_only: false,
+            created_before: None,
+            limit: None,
+            ..self.clone()
+        }
+    }
+
     /// A condition on the table `records`, and the values of its parameters.
     pub(super) fn to_sql(&self) -> (String, Vec<Value>) {
         let (mut clause, mut values) = (String::from("TRUE"), Vec::new());
@@ -61,7 +78,8 @@ impl RecordFilter {
             clause += &format!(" AND ({condition})");
             values.extend(given.iter().map(|text| Value::Text((*text).to_owned())));
         };
-        let hides_build_steps = !self.with_running_build_steps && self.sandbox.is_none();
+        let hides_build_steps =
+            !self.with_running_build_steps && self.sandbox.is_none() && self.numbers.is_none();
         for (condition, applies) in [
             ("NOT ended", self.running_only),
             ("ended", self.ended_only),
@@ -92,6 +110,10 @@ impl RecordFilter {
         }
         if let Some(sandbox) = &self.sandbox {
             require("id = ? OR name = ?", &[&SandboxId::parse(sandbox), sandbox]);
+        }
+        if let Some(numbers) = &self.numbers {
+            let list = serde_json::Value::from(&numbers[..]).to_string();
+            require("number IN (SELECT value FROM json_each(?))", &[&list]);
         }
         for (name, value) in &self.tags {
             require("instr(tags, ?)", &[&tag_line(name, value)]);

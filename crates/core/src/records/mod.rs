@@ -5,6 +5,7 @@
 
 mod filter;
 mod rows;
+mod survey;
 #[cfg(test)]
 mod tests;
 
@@ -18,6 +19,7 @@ use tokio::sync::{mpsc, oneshot};
 
 pub use self::filter::RecordFilter;
 pub(crate) use self::rows::Update;
+pub use self::survey::{StateCount, Survey};
 use crate::clock::unix_time;
 use crate::ids::SandboxId;
 use crate::record::Record;
@@ -38,18 +40,6 @@ pub struct RecordPage {
     pub records: Vec<Record>,
     /// The `created_before` of the next page, if there may be one.
     pub next: Option<f64>,
-}
-
-/// How many records that a filter matches are in one state.
-#[derive(Debug, PartialEq)]
-pub struct StateCount {
-    /// The termination reason, or the phase of those that have not ended.
-    pub state: String,
-    pub count: u64,
-    /// Of those, how many have failed.
-    pub failed: u64,
-    /// How many have failed, were denied a connection, or ran a function that raised.
-    pub troubled: u64,
 }
 
 type Save = (Update, oneshot::Sender<Result<()>>);
@@ -117,8 +107,9 @@ impl Records {
 
     pub async fn list(&self, filter: RecordFilter) -> Result<RecordPage> {
         let (mut clause, mut values) = filter.to_sql();
-        // The plus keeps SQLite from walking all records in order of age to find the few that run.
-        let order = if filter.running_only { "+" } else { "" };
+        // The plus keeps SQLite from walking all records in order of age to find a few.
+        let are_few = filter.running_only || filter.numbers.is_some();
+        let order = if are_few { "+" } else { "" };
         clause += &format!(" ORDER BY {order}created_at DESC LIMIT ?");
         values.push(filter.limit.map_or(-1, i64::from).into());
         let read = move |db: &mut Connection| {
@@ -160,27 +151,9 @@ impl Records {
             .boxed()
     }
 
-    /// The most frequent state first. The filter's limit does not apply.
-    pub async fn count(&self, filter: RecordFilter) -> Result<Vec<StateCount>> {
-        let (clause, values) = filter.to_sql();
-        let query = format!(
-            "SELECT state, count(*), sum(failed), sum(failed OR denied OR raised) FROM records \
-             WHERE {clause} AND state != 'damaged' GROUP BY state ORDER BY 2 DESC, 1"
-        );
-        let read = move |db: &mut Connection| {
-            db.prepare_cached(&query)?
-                .query_and_then(params_from_iter(values), |row| {
-                    let (state, count, failed, troubled): (_, i64, i64, i64) = row.try_into()?;
-                    Ok(StateCount {
-                        state,
-                        count: count.unsigned_abs(),
-                        failed: failed.unsigned_abs(),
-                        troubled: troubled.unsigned_abs(),
-                    })
-                })?
-                .collect()
-        };
-        self.reader.call(read).await
+    /// Of all that the filter would match in any state and on any page.
+    pub async fn survey(&self, filter: RecordFilter) -> Result<Survey> {
+        self.reader.call(move |db| Survey::take(db, &filter)).await
     }
 
     /// Notes that a daemon still lives. If it dies, its sandboxes are taken to have ended then.

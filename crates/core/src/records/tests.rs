@@ -85,16 +85,48 @@ async fn a_search_finds_text_anywhere_and_takes_no_wildcards() {
     };
     assert_eq!(ids(&records, filter.clone()).await, ["sb-3", "sb-1"]);
     let (state, count, failed) = ("failed".into(), 2, 2);
-    let counts = records.count(filter).await.unwrap();
+    let survey = records.survey(filter).await.unwrap();
     assert_eq!(
-        counts,
-        [StateCount {
+        survey.counts(),
+        [&StateCount {
             state,
             count,
             failed,
             troubled: count,
         }]
     );
+}
+
+#[tokio::test]
+async fn a_survey_picks_what_a_search_finds() {
+    let (_home, records, model) = migrated().await;
+    for number in 1..=64 {
+        add(&records, &model, number, |_| ()).await;
+    }
+    let vary = "UPDATE records SET ended = number & 1, failed = (number & 2) > 0,
+        denied = (number & 4) > 0, state = iif(number & 8, 'exited', 'timeout'),
+        name = iif(number & 16, 'wanted', NULL)";
+    execute(&records, vary).await;
+    for choice in 0..128 {
+        let has = |bit: u32| choice & (1 << bit) != 0;
+        let filter = RecordFilter {
+            text: Some("wanted".into()),
+            running_only: has(0),
+            ended_only: has(1),
+            failed_only: has(2),
+            troubled_only: has(3),
+            state: has(4).then(|| "exited".into()),
+            created_before: has(5).then_some(50.0),
+            limit: has(6).then_some(3),
+            ..RecordFilter::default()
+        };
+        let survey = records.survey(filter.clone()).await.unwrap();
+        let counts = survey.counts().into_iter();
+        let counts = counts.map(|it| (&*it.state, it.count, it.failed, it.troubled));
+        assert!(counts.eq([("exited", 16, 8, 12), ("timeout", 16, 8, 12)]));
+        let picked = ids(&records, survey.resolve(&filter)).await;
+        assert_eq!(picked, ids(&records, filter).await);
+    }
 }
 
 #[tokio::test]

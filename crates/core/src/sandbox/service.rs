@@ -15,7 +15,7 @@ use crate::logs::Entry;
 use crate::model::{Ending, Lifecycle, Reason, Role};
 use crate::output::{self, KeptOutput};
 use crate::record::Record;
-use crate::records::{RecordFilter, RecordPage, StateCount};
+use crate::records::{RecordFilter, RecordPage, Survey};
 use crate::store::environment_or_default;
 use crate::tags::Tags;
 use crate::{Error, Result};
@@ -269,10 +269,10 @@ impl Sandboxes {
             .boxed())
     }
 
-    /// How many of the records that a filter matches are in each state.
-    pub async fn count(&self, filter: RecordFilter) -> Result<Vec<StateCount>> {
+    /// Of the records that a filter would match in any state and on any page.
+    pub async fn survey(&self, filter: RecordFilter) -> Result<Survey> {
         self.update_records(&filter).await?;
-        self.context.records.count(filter).await
+        self.context.records.survey(filter).await
     }
 
     /// Makes the stored records true enough for a search to find what it should.

@@ -11,7 +11,7 @@ use maud::{Markup, html};
 use sandlot_core::Error;
 use sandlot_core::model::Reason;
 use sandlot_core::record::Record;
-use sandlot_core::records::{RecordFilter, RecordPage, StateCount};
+use sandlot_core::records::{RecordFilter, RecordPage, StateCount, Survey};
 use sandlot_core::report::words::{self, span, visible};
 use serde::Deserialize;
 
@@ -37,23 +37,18 @@ pub(super) struct Search {
 }
 
 impl Search {
-    /// With neither the state nor the page.
-    fn scope(&self, app_id: Option<&str>) -> RecordFilter {
+    fn filter(&self, app_id: Option<&str>) -> Result<RecordFilter, Problem> {
         let given = |text: &str| Some(text.trim().to_owned()).filter(|it| !it.is_empty());
         let tag = self.tag.split_once('=').unwrap_or((&self.tag, ""));
         let tag = Some((tag.0.to_owned(), tag.1.to_owned())).filter(|_| !self.tag.is_empty());
-        RecordFilter {
+        let mut filter = RecordFilter {
             app_id: app_id.map(Into::into),
             text: given(&self.q),
             tags: tag.into_iter().collect(),
             parent: given(&self.parent).map(Into::into),
             limit: Some(PAGE_LENGTH),
             ..RecordFilter::default()
-        }
-    }
-
-    fn filter(&self, app_id: Option<&str>) -> Result<RecordFilter, Problem> {
-        let mut filter = self.scope(app_id);
+        };
         match &*self.state {
             "" => {}
             "running" => filter.running_only = true,
@@ -90,7 +85,7 @@ fn bad_address() -> Problem {
 
 #[derive(Default)]
 struct Listing {
-    counts: Vec<StateCount>,
+    survey: Survey,
     live: Option<RecordPage>,
     ended: Option<RecordPage>,
     /// Those with a problem that are too old for the first page, the last to end first.
@@ -116,7 +111,7 @@ pub(super) async fn show(
         };
         let listing = load(&dashboard, &search, app_id).await?;
         Ok(Page {
-            body: html! { h1 { (title) } (controls(&search, &listing.counts)) (sections(root, &search, &listing)) },
+            body: html! { h1 { (title) } (controls(&search, &listing.survey.counts())) (sections(root, &search, &listing)) },
             title,
             trail: Vec::new(),
             is_live: search.before.is_empty(),
@@ -132,24 +127,12 @@ async fn load(
 ) -> Result<Listing, Problem> {
     let (source, filter) = (&dashboard.source, search.filter(app_id)?);
     let mut listing = Listing {
-        counts: source.count(search.scope(app_id)).await?,
+        survey: source.survey(filter.clone()).await?,
         ..Listing::default()
     };
-    // A search that finds nothing reads every record, so the counts are asked first.
-    let find = async |running: bool, filter: RecordFilter| {
-        let (running_only, ended_only) = (running, !running);
-        match listing.counts.iter().any(|it| is_running(it) == running) {
-            true => {
-                source
-                    .search(RecordFilter {
-                        running_only,
-                        ended_only,
-                        ..filter
-                    })
-                    .await
-            }
-            false => Ok(RecordPage::default()),
-        }
+    let find = async |running: bool, mut filter: RecordFilter| {
+        (filter.running_only, filter.ended_only) = (running, !running);
+        source.search(listing.survey.resolve(&filter)).await
     };
     let is_first_page = filter.created_before.is_none();
     if filter.running_only || (is_first_page && filter.state.is_none()) {
@@ -159,8 +142,7 @@ async fn load(
         return Ok(listing);
     }
     let ended = find(false, filter.clone()).await?;
-    let has_problems = listing.counts.iter().any(|it| it.troubled > 0);
-    if is_first_page && search.state.is_empty() && has_problems && ended.next.is_some() {
+    if is_first_page && search.state.is_empty() && ended.next.is_some() {
         let older = RecordFilter {
             troubled_only: true,
             created_before: ended.next,
@@ -180,8 +162,8 @@ fn is_running(count: &StateCount) -> bool {
     count.state.parse::<Reason>().is_err()
 }
 
-fn controls(search: &Search, counts: &[StateCount]) -> Markup {
-    let total = |part: fn(&StateCount) -> u64| counts.iter().map(part).sum::<u64>();
+fn controls(search: &Search, counts: &[&StateCount]) -> Markup {
+    let total = |part: fn(&StateCount) -> u64| counts.iter().copied().map(part).sum::<u64>();
     let groups = [
         ("", "All", total(|it| it.count), "plain"),
         (

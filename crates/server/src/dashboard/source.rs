@@ -5,7 +5,7 @@ use std::sync::Arc;
 use sandlot_core::ids::SandboxId;
 use sandlot_core::output::{self, KeptOutput};
 use sandlot_core::record::Record;
-use sandlot_core::records::{RecordFilter, RecordPage, Records, StateCount};
+use sandlot_core::records::{RecordFilter, RecordPage, Records, Survey};
 use sandlot_core::{Core, Result};
 
 pub(super) enum Source {
@@ -21,12 +21,12 @@ impl Source {
         }
     }
 
-    pub async fn count(&self, filter: RecordFilter) -> Result<Vec<StateCount>> {
+    pub async fn survey(&self, filter: RecordFilter) -> Result<Survey> {
         match self {
-            Self::Daemon(core) => core.sandboxes().count(filter).await,
+            Self::Daemon(core) => core.sandboxes().survey(filter).await,
             Self::Home(records) => {
                 records.close_orphans().await?;
-                records.count(filter).await
+                records.survey(filter).await
             }
         }
     }

@@ -2,9 +2,11 @@
 
 import os
 import pty
+import re
 import signal
 import sqlite3
 import subprocess
+import time
 from contextlib import closing
 
 import modal
@@ -135,6 +137,7 @@ def test_all_output_can_be_read_in_colour_however_many_commands_follow(daemon, p
     first = page.locator("#process-1")
     lines = first.locator("pre").text_content().splitlines()
     assert lines == [*map(str, range(1, 5001)), "100%", "FAILED ok"]
+    expect(page.locator("#cause")).to_contain_text(f"sandlot shell {sb.object_id}")
     expect(first.locator("pre .red.bold")).to_have_text("FAILED")
     assert first.locator("code").inner_text().count("\n") == 2
     for scheme in ("light", "dark"):
@@ -156,6 +159,50 @@ def test_a_command_that_timed_out_shows_its_prompt_and_what_it_waited_for(daemon
     open_sandbox(page, daemon, sb)
     expect(page.locator("#process-1 pre")).to_have_text("Continue? [y/N]")
     expect(page.locator("#process-1 .tree")).to_contain_text("waits for stdin")
+
+
+def test_a_pipe_that_a_background_child_holds_is_named_beside_the_exit_code(daemon, page):
+    sb = daemon.create()
+    sb.exec("sh", "-c", "sleep 600 & echo up").wait()
+    open_sandbox(page, daemon, sb)
+    command = page.locator("#process-1")
+    expect(command.locator(".verdict")).to_have_text("exit 0")
+    expect(command.locator(".note")).to_contain_text("kept its output open")
+    expect(command.locator(".tree")).to_contain_text("sleep 600")
+    expect(page.locator("#cause")).to_contain_text("it holds the pipe, so read() does not return")
+
+
+def test_the_downtime_of_a_killed_daemon_is_no_part_of_a_duration(host, page):
+    daemon, began = host.serve(), time.time()
+    sb = daemon.create()
+    sh(sb, "true")
+    # A search saves the record first.
+    assert sb.object_id in fetch(address(daemon) + "?q=true")[1]
+    daemon.kill()
+    longest = time.time() - began
+
+    # All that the daemon left is dated an hour back, as if it had been down for that long.
+    def earlier(time_of_day: re.Match) -> str:
+        value = float(time_of_day[0])
+        return repr(value - 3600) if abs(value - began) < 86400 else time_of_day[0]
+
+    with closing(sqlite3.connect(host.home / "state.db")) as db, db:
+        db.create_function("earlier", 1, lambda it: re.sub(r"\b\d{10}\.\d+", earlier, str(it)))
+        db.execute("UPDATE records SET created_at = created_at - 3600, body = earlier(body)")
+        db.execute("UPDATE record_execs SET body = earlier(body)")
+        for table in ("record_samples", "daemons_seen"):
+            db.execute(f"UPDATE {table} SET at = at - 3600")
+
+    page.goto(address(host.serve()))
+    listed = page.locator("#ended [data-label=for]").inner_text()
+    names(page).click()
+    expect(page.locator("#cause")).to_contain_text("its daemon died")
+    expect(page.locator("#cause")).not_to_contain_text("sandlot shell")
+    expect(page.locator("dt:text-is('Duration') + dd")).to_have_text(listed)
+    units = {"ms": 0.001, "s": 1, "m": 60, "h": 3600}
+    parts = re.findall(r"([\d.]+)([a-z]+)", listed)
+    # The page rounds to a second at most.
+    assert 0 < sum(float(count) * units[unit] for count, unit in parts) <= longest + 0.5
 
 
 def test_an_ordinary_terminate_is_not_red_and_a_dead_sidecar_is(daemon, page):

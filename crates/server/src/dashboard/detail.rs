@@ -62,12 +62,13 @@ fn cause(record: &Record) -> Markup {
             FindingKind::DiffersOnModal | FindingKind::StreamHeldOpen
         )
     });
+    let has_files = record.status.result().is_none() || record.history.files_were_kept;
     html! {
         section #cause .card.(if record.has_failed() { "bad" } else { tone(record) }) {
             p { b { (visible(&record.cause())) } }
             @for sentence in advice(record) { p { (prose(&sentence)) } }
             @for finding in findings { p { (prose(&finding.message)) } }
-            @if record.has_failed() {
+            @if record.has_failed() && has_files {
                 p.quiet { "To look around in its files: " code { "sandlot shell " (record.id) } }
             }
         }

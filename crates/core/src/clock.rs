@@ -65,7 +65,7 @@ impl Clock {
 
     /// Seconds since 1970, moves included.
     pub fn unix_time(&self) -> f64 {
-        unix_time() + self.0.moved.borrow().as_secs_f64()
+        self.date().as_duration().as_secs_f64().max(0.0)
     }
 
     /// The date and time, moves included.

@@ -16,7 +16,7 @@ use super::pool::Pool;
 use super::pools::Pools;
 use super::scheduled_calls::{self, ScheduleLease};
 use super::starter::Starter;
-use super::{Definition, Endpoint, Function, Layout, Published, WebSettings};
+use super::{Definition, Endpoint, Function, Layout, Published, Settings, WebSettings};
 use crate::apps::{App, AppState, Apps, Publication};
 use crate::store::Object;
 use crate::text::quoted;
@@ -107,7 +107,7 @@ impl Deployments {
                 &definition.name,
             )
             .await?;
-        let published = self.open(&app, definition.clone()).await?;
+        let published = self.open(&app, definition.clone(), settings).await?;
         self.definitions.stage(definition);
         Ok(published)
     }
@@ -123,6 +123,7 @@ impl Deployments {
             id: id.to_owned(),
             base: Arc::new(Published {
                 definition,
+                settings: settings.clone(),
                 ..Default::default()
             }),
             layout: Arc::new(Layout {
@@ -317,7 +318,8 @@ impl Deployments {
                 None => self.definitions.deployed(id).await?,
             };
             if let Some(definition) = definition.filter(|each| each.app_id == app.id) {
-                let published = self.open(app, definition).await?;
+                let settings = self.starter.api.settings(&definition.wire, &[])?;
+                let published = self.open(app, definition, settings).await?;
                 layout.functions.insert(name.clone(), Arc::new(published));
             }
         }
@@ -361,11 +363,19 @@ impl Deployments {
         Ok(())
     }
 
-    async fn open(&self, app: &Object<App>, definition: Definition) -> Result<Published> {
-        let web = self.starter.api.settings(&definition.wire, &[])?.web;
-        let endpoints = self.endpoints.open(app, &definition.name, &web).await?;
+    async fn open(
+        &self,
+        app: &Object<App>,
+        definition: Definition,
+        settings: Settings,
+    ) -> Result<Published> {
+        let endpoints = self
+            .endpoints
+            .open(app, &definition.name, &settings.web)
+            .await?;
         Ok(Published {
             definition,
+            settings,
             endpoints,
         })
     }

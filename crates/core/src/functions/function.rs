@@ -8,10 +8,12 @@ use sha2::{Digest, Sha256};
 
 use super::{Definition, Endpoint, Settings};
 
-/// A definition, with the web endpoints that were opened for it.
+/// A definition, with its settings and the web endpoints that were opened for it.
 #[derive(Default)]
 pub struct Published {
     pub definition: Definition,
+    /// With no options applied.
+    pub settings: Settings,
     /// By the name of the class's method, which is empty for a plain function.
     pub endpoints: BTreeMap<String, Arc<Endpoint>>,
 }

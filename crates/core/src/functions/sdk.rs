@@ -115,6 +115,7 @@ impl Sdk {
             Some(added) => {
                 prepared.layers = added.to_vec();
                 container.overlays.push(prepared);
+                container.image = Some(image);
             }
             None => container.image_id = prepared.id,
         }

@@ -60,7 +60,10 @@ impl Starter {
         binding: Binding,
     ) -> Result<Arc<Function>> {
         let definition = &base.definition;
-        let mut settings = self.api.settings(&definition.wire, &binding.options)?;
+        let mut settings = match &binding.options[..] {
+            [] => base.settings.clone(),
+            options => self.api.settings(&definition.wire, options)?,
+        };
         if binding != Binding::default() {
             // Each set of parameters that was ever used would otherwise keep containers.
             settings.scaling.min_containers = 0;
@@ -98,11 +101,6 @@ impl Starter {
     }
 
     pub(super) async fn start(&self, container: &Container) -> Result<Arc<Sandbox>> {
-        let stand_ins = self
-            .images
-            .get(&container.function.settings.template.image_id)
-            .await?
-            .stand_ins;
         let egress = match container.function.settings.template.block_network {
             true => Egress::Blocked,
             false => Egress::default(),
@@ -112,6 +110,7 @@ impl Starter {
             .create(self.spec(container, egress).await?)
             .await?;
         // Whoever built the image has been told of its stand-ins.
+        let stand_ins = &created.sandbox.definition().stand_ins;
         let warnings = created
             .warnings
             .iter()
@@ -124,14 +123,6 @@ impl Starter {
         let function = &container.function;
         let (settings, template) = (&function.settings, function.settings.template.clone());
         let secrets = Vec::from_iter(template.secret_ids.into_iter().map(Source::Secret));
-        let image = self.images.get(&template.image_id).await?;
-        let mut variables = Values::from_iter(image.config.env.clone());
-        variables.extend(self.network.settings(&egress, true).await?.env);
-        // In a build step the image's variables would otherwise win over these.
-        let mut own = self.secrets.resolve(secrets.clone()).await?.values;
-        variables.extend(own.clone());
-        own.extend(extended_lists(&variables));
-
         let arguments = self
             .api
             .entrypoint_arguments(function, &container.sandbox_id.task_id())?;
@@ -146,6 +137,7 @@ impl Starter {
                 volumes: template.volumes,
                 command: COMMAND.map(String::from).into(),
                 variables: secrets,
+                runs_entrypoint: true,
                 ..Default::default()
             },
             resources: template.resources,
@@ -167,18 +159,17 @@ impl Starter {
             .await?;
         let (api, container) = (self.api.clone(), container.clone());
         spec.before_start = Some(Box::new(move |network| {
-            serve(network, api, container, own).boxed()
+            serve(network, api, container).boxed()
         }));
         Ok(spec)
     }
 }
 
-/// Serves the API inside the container, and adds the variables that lead the entrypoint to it.
+/// Serves the API inside the container, and gives the variables that lead the entrypoint to it.
 async fn serve(
     network: Arc<ContainerNetwork>,
     api: Arc<dyn Api>,
     container: Container,
-    mut variables: Values,
 ) -> Result<Values> {
     let listener = network.listen_inside().await?;
     let address = listener.local_addr();
@@ -194,31 +185,6 @@ async fn serve(
             function.settings.template.image_id.clone(),
         ),
     ];
-    variables.extend(own.map(|(name, value)| (name.to_owned(), value)));
     api.serve_container(listener, container);
-    Ok(variables)
-}
-
-/// The variables that are lists, with what the entrypoint needs put before what the user gave.
-fn extended_lists(given: &Values) -> Values {
-    let proxy_exemptions = given.get("no_proxy").or(given.get("NO_PROXY"));
-    let lists = [
-        ("PYTHONPATH", "/pkg/:/root/", ":", given.get("PYTHONPATH")),
-        ("no_proxy", "127.0.0.1", ",", proxy_exemptions),
-    ];
-    let has_proxy = given
-        .keys()
-        .any(|name| name.to_ascii_lowercase().ends_with("_proxy"));
-    let mut extended = Values::new();
-    for (name, own, separator, before) in lists {
-        let list = match before.map(String::as_str) {
-            _ if name == "no_proxy" && !has_proxy => continue,
-            // It means every host only while it stands alone.
-            Some("*") => continue,
-            None | Some("") => own.to_owned(),
-            Some(before) => [own, before].join(separator),
-        };
-        extended.insert(name.to_owned(), list);
-    }
-    extended
+    Ok(own.map(|(name, value)| (name.to_owned(), value)).into())
 }

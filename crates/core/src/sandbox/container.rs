@@ -10,7 +10,7 @@ use sandlot_parity::Difference;
 use sandlot_runtime::{ProcessSpec, SpawnError};
 use tokio::sync::{RwLock, watch};
 
-use super::variables::Platform;
+use super::variables::{Platform, for_entrypoint};
 use super::{ContainerSpec, Context, Terminal};
 use crate::ids::SidecarId;
 use crate::mask::Mask;
@@ -78,9 +78,12 @@ impl ContainerConfig {
         };
         let variables = context.secrets.resolve(spec.variables).await?;
         let config = &image.config;
+        let from_image = config.env.iter().cloned().collect();
+        let overlay = (spec.runs_entrypoint)
+            .then(|| for_entrypoint(&from_image, &network.env, &variables.values));
         let given = network.env.into_iter().chain(variables.values).collect();
-        let (env, difference) =
-            platform.environment(&image.id, config.env.iter().cloned().collect(), given);
+        let (mut env, difference) = platform.environment(&image.id, from_image, given);
+        env.extend(overlay.unwrap_or_default());
         let workdir = spec.workdir.or(config.workdir.clone());
         let mut volume_layout = Layout::new(&spec.volumes)?;
         if context.config.strict {

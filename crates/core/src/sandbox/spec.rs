@@ -80,6 +80,8 @@ pub struct ContainerSpec {
     pub command: Vec<String>,
     /// Not even the image's ENTRYPOINT runs.
     pub without_main_process: bool,
+    /// The command is the SDK's entrypoint, for a function or for a build step that runs one.
+    pub runs_entrypoint: bool,
     pub workdir: Option<String>,
     pub variables: Vec<Source>,
     pub terminal: Option<Terminal>,

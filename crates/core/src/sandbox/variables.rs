@@ -79,6 +79,41 @@ impl Platform<'_> {
     }
 }
 
+/// What goes over the environment of the SDK's entrypoint.
+///
+/// It has the secrets again, since in a build step the image's variables would otherwise win.
+pub(super) fn for_entrypoint(image: &Values, network: &Values, secrets: &Values) -> Values {
+    let all = [image, network, secrets]
+        .into_iter()
+        .flat_map(Values::clone);
+    let lists = extended_lists(&all.collect());
+    secrets.clone().into_iter().chain(lists).collect()
+}
+
+/// The variables that are lists, with what the entrypoint needs put before what the user gave.
+fn extended_lists(given: &Values) -> Values {
+    let proxy_exemptions = given.get("no_proxy").or(given.get("NO_PROXY"));
+    let lists = [
+        ("PYTHONPATH", PYTHON_PATH, ":", given.get("PYTHONPATH")),
+        ("no_proxy", "127.0.0.1", ",", proxy_exemptions),
+    ];
+    let has_proxy = given
+        .keys()
+        .any(|name| name.to_ascii_lowercase().ends_with("_proxy"));
+    let mut extended = Values::new();
+    for (name, own, separator, before) in lists {
+        let list = match before.map(String::as_str) {
+            _ if name == "no_proxy" && !has_proxy => continue,
+            // It means every host only while it stands alone.
+            Some("*") => continue,
+            None | Some("") => own.to_owned(),
+            Some(before) => [own, before].join(separator),
+        };
+        extended.insert(name.to_owned(), list);
+    }
+    extended
+}
+
 fn with_defaults(mut env: Values) -> Values {
     for (name, value) in [("PATH", DEFAULT_PATH), ("HOME", "/root")] {
         env.entry(name.to_owned())
@@ -128,6 +163,26 @@ mod tests {
                 );
             }
         }
+    }
+
+    #[test]
+    fn the_entrypoint_gets_the_secrets_and_its_own_entries_first_in_each_list() {
+        let values = |pairs: &[(&str, &str)]| {
+            Values::from_iter(
+                pairs
+                    .iter()
+                    .map(|&(name, value)| (name.into(), value.into())),
+            )
+        };
+        let image = values(&[("PYTHONPATH", "/image"), ("NO_PROXY", "a"), ("KEY", "old")]);
+        let network = values(&[("NO_PROXY", "b")]);
+        let secrets = values(&[("PYTHONPATH", "/own"), ("KEY", "new")]);
+        let expected = values(&[
+            ("KEY", "new"),
+            ("PYTHONPATH", "/pkg/:/root/:/own"),
+            ("no_proxy", "127.0.0.1,b"),
+        ]);
+        assert_eq!(for_entrypoint(&image, &network, &secrets), expected);
     }
 
     #[test]

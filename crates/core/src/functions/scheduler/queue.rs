@@ -24,7 +24,7 @@ pub(super) struct Queue {
 }
 
 impl Queue {
-    /// Takes all of them or none, and readmitted their ids.
+    /// Takes all of them or none, and returns their ids.
     pub fn admit(
         &mut self,
         call: &Arc<Call>,

@@ -19,6 +19,17 @@ from support.functions import fetch, running, trusting
 
 pytestmark = sdk(since="1.4.3")
 
+# For a reload, `modal serve` spawns a Python and hands it an Event, which it drops after 5 s.
+# A child that is still importing by then finds the Event's semaphores gone, and dies.
+MODAL_THAT_KEEPS_EVENTS = """
+import runpy
+from multiprocessing.context import SpawnContext
+
+kept, new_event = [], SpawnContext.Event
+SpawnContext.Event = lambda context: kept.append(new_event(context)) or kept[-1]
+runpy.run_module("modal", run_name="__main__", alter_sys=True)
+"""
+
 
 @pytest.fixture(scope="module")
 def running_app(shared_python_daemon):
@@ -194,7 +205,7 @@ def test_modal_serve_reloads_a_fastapi_endpoint_at_one_address(python_host):
 
     name = unique()
     log = daemon.host.write(f"{name}.log", "")
-    command = [sys.executable, "-m", "modal", "serve", write("first")]
+    command = [sys.executable, "-c", MODAL_THAT_KEEPS_EVENTS, "serve", write("first")]
     with log.open("w") as out:
         serving = subprocess.Popen(command, env=daemon.env, stdout=out, stderr=out)
     try:

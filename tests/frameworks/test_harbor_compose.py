@@ -11,7 +11,8 @@ import pytest
 from support import BUILD_DIR, Host, busybox_tar
 from support.docker import build_stand_in
 
-pytestmark = pytest.mark.slow
+# The first test to need Docker's stand-in builds it.
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(1800)]
 
 TASK = {
     "instruction.md": "Write what the service `oracle` says on port 7 to /app/answer.\n",

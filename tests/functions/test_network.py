@@ -3,7 +3,7 @@
 import modal
 
 from support import BUSYBOX
-from support.functions import load
+from support.functions import fetch_dependencies, load
 from support.site import ALPHABET, Site
 
 SERVER = ["sh", "-c", "echo healthy > /index.html; exec httpd -f -p 8080 -h /"]
@@ -25,7 +25,10 @@ own.terminate()
 """
 
 
-def test_offline_a_function_fetches_its_own_sandboxs_tunnel_and_a_mock_but_no_other(python_host):
+def test_offline_a_function_fetches_its_own_sandboxs_tunnel_and_a_mock_but_no_other(
+    python_host, shared_python_daemon
+):
+    fetch_dependencies(shared_python_daemon)
     with Site().on_loopback() as port:
         daemon = python_host.serve("--fresh", "--offline", f"--mock=api.example.com={port}")
         image = modal.Image.from_registry(BUSYBOX).build(daemon.app())

@@ -6,7 +6,12 @@ import modal
 import pytest
 
 from support import REPO, wait_until
-from support.functions import fetch, running
+from support.functions import fetch, fetch_dependencies
+
+
+def is_idle(function) -> bool:
+    stats = function.get_current_stats()
+    return stats.backlog == stats.num_running_inputs == 0
 
 
 @pytest.mark.slow
@@ -14,12 +19,11 @@ from support.functions import fetch, running
 def test_the_pool_hands_out_healthy_sandboxes_through_expiry_and_preemption(
     python_host, shared_python_daemon
 ):
-    # The first function of a home needs the network, for the packages that the SDK imports.
-    with running(shared_python_daemon, "sample_functions"):
-        pass
+    fetch_dependencies(shared_python_daemon)
     daemon = python_host.serve("--fresh", "--offline")
     daemon.modal("deploy", REPO / "examples/warm_pool.py")
     url = modal.Function.from_name("warm-pool", "claim").get_web_url()
+    maintain = modal.Function.from_name("warm-pool", "maintain")
     pool = modal.Queue.from_name("warm-pool")
 
     def waiting():
@@ -31,15 +35,21 @@ def test_the_pool_hands_out_healthy_sandboxes_through_expiry_and_preemption(
         assert claimed["warm"] and fetch(daemon, claimed["url"]).status == 200
         return claimed["id"]
 
-    daemon.advance("5m")
+    def pass_rounds(count: int) -> None:
+        """A move of the clock waits only so long for a round, and would then time it out."""
+        for _ in range(count):
+            daemon.advance("5m")
+            wait_until(lambda: is_idle(maintain), "the round to end")
+
+    pass_rounds(1)
     preempted, healthy = waiting()
     daemon.cli("kill", preempted, "--reason", "preempted")
     assert claim() == healthy
 
     old = waiting()
-    daemon.advance("15m")
+    pass_rounds(3)
     assert waiting() == old
-    daemon.advance("5m")
+    pass_rounds(1)
     new = waiting()
     assert not set(old) & set(new)
     wait_until(lambda: all(daemon.explain(each)["ended_at"] for each in old))

@@ -11,7 +11,8 @@ from support.mocks import Mocks
 from support.registry import Layout, Registry
 from support.world import PUBLIC, World, join, serving
 
-pytestmark = pytest.mark.slow
+# The first test to need Docker's stand-in builds it.
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(1800)]
 
 RUN = "docker run --rm allowed.test:5000/tools wget -qO- http://allowed.test/"
 

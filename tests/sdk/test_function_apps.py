@@ -20,8 +20,8 @@ def test_modal_run_shows_what_a_function_prints(python_daemon):
 
         @app.function()
         def shout(word):
-            print("out:", word)
-            print("err:", word, file=sys.stderr)
+            print(f"out: {word}")
+            print(f"err: {word}", file=sys.stderr)
             return word.upper()
 
         @app.local_entrypoint()

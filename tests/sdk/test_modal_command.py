@@ -41,6 +41,8 @@ def test_apps_are_listed_and_stopping_one_ends_its_sandboxes(daemon, sb):
 @sdk(since="1.4")
 @covers("modal app logs", "modal container logs", evidence="sdk")
 def test_logs_are_shown_for_an_app_and_for_one_container(daemon):
+    # A build logs to the app that first asks for the image.
+    modal.Image.from_registry(BUSYBOX).build(modal.App.lookup(unique(), create_if_missing=True))
     daemon.create("echo", "from the first").wait()
     second = daemon.create("sh", "-c", "echo from the second; sleep 600")
     next(iter(second.stdout))

@@ -1,5 +1,7 @@
 """`Cron` and `Period`, on the movable clock."""
 
+from datetime import UTC, datetime, timedelta
+
 import modal
 import pytest
 from modal.exception import InvalidError
@@ -25,7 +27,9 @@ def app_that_counts(schedule):
 @covers("Cron", evidence="sdk docs")
 def test_a_nightly_job_has_run_when_the_clock_has_moved_a_day(python_host):
     daemon = python_host.serve("--fresh")
-    app, runs = app_that_counts(modal.Cron("5 4 * * *", timezone="Asia/Kolkata"))
+    # Half a day from now, so that the time which the test itself takes adds no run.
+    hour = (datetime.now(UTC) + timedelta(hours=12 + 5.5)).hour
+    app, runs = app_that_counts(modal.Cron(f"5 {hour} * * *", timezone="Asia/Kolkata"))
     app.deploy()
     for days in (1, 2):
         daemon.advance("24h")

@@ -33,6 +33,12 @@ def running(daemon, name: str) -> Iterator[ModuleType]:
         daemon.use()
 
 
+def fetch_dependencies(daemon) -> None:
+    """The first function of a home needs the network, for the packages that the SDK imports."""
+    with running(daemon, "sample_functions"):
+        pass
+
+
 def trusting(daemon) -> ssl.SSLContext:
     """What a client with the daemon's variables trusts."""
     return ssl.create_default_context(cafile=daemon.variables["SSL_CERT_FILE"])

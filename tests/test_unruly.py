@@ -118,5 +118,6 @@ def test_a_sidecars_output_counts_towards_no_limit(host):
     sidecar = sb._experimental_sidecars.create("sh", "-c", script, name="loud", image=image)
     sidecar.wait()
     assert (sidecar.poll(), sh(sb, "echo alive").out) == (0, "alive\n")
-    kept = daemon.cli("logs").out
-    assert "bytes dropped here]" in kept and "y\nthe end\n" in kept
+    # The last of its output may still be in the pipe when it exits.
+    wait_until(lambda: "y\nthe end\n" in daemon.cli("logs").out, "the end of the output")
+    assert "bytes dropped here]" in daemon.cli("logs").out

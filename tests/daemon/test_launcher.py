@@ -14,11 +14,7 @@ TAKEOVER = "a new one takes over"
 
 
 def launcher_of(daemon) -> int:
-    def children():
-        tasks = Path(f"/proc/{daemon.pid}/task").glob("*/children")
-        return [int(pid) for task in tasks for pid in task.read_text().split()]
-
-    [launcher] = wait_until(lambda: list(filter(usage.is_running, children())))
+    [launcher] = wait_until(lambda: list(filter(usage.is_running, usage.children(daemon.pid))))
     return launcher
 
 

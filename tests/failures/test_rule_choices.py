@@ -40,18 +40,18 @@ def test_a_sandbox_ends_a_time_into_a_command_unless_that_has_ended(with_rules):
     daemon = with_rules("""
         [[rule]]
         on_command = "sh -c *slow*"
-        after = "1m"
+        after = "10m"
         terminate = "preempted"
         times = 1
     """)
-    sandbox = daemon.create()
+    sandbox = daemon.create(timeout=3600)
     sh(sandbox, ": slow")
-    daemon.advance("2m")
+    daemon.advance("20m")
     running = sandbox.exec("sh", "-c", "echo slow; sleep 600", bufsize=1)
     assert next(iter(running.stdout)) == "slow\n"
-    daemon.advance("50s")
+    daemon.advance("9m")
     assert sandbox.poll() is None
-    daemon.advance("10s")
+    daemon.advance("1m")
     assert daemon.explain(sandbox)["termination_reason"] == "preempted"
 
 

@@ -26,8 +26,10 @@ image = modal.Image.from_registry("{BUSYBOX}")
 """
 
 
-def sweep(host, command, *options):
-    result = host.cli("sweep", "--out", "out", *options, "--", *command, check=False, timeout=800)
+def sweep(host, command, *options, patience="3m"):
+    """The default timeout follows the clean run, which has the machine to itself, unlike a case."""
+    options = ["--out", "out", "--timeout", patience, *options]
+    result = host.cli("sweep", *options, "--", *command, check=False, timeout=800)
     assert result.code in (0, 1), result
     summary = json.loads((host.folder / "out/sweep.json").read_text())
     assert summary["version"] == 1
@@ -49,7 +51,10 @@ def example(host):
 
 
 def test_the_example_has_a_leak_a_hang_and_a_wrong_score_and_each_file_replays(host, example):
-    result, cases = sweep(host, example("harness.py"), "--jobs", 6)
+    def sweep_harness():
+        return sweep(host, example("harness.py"), "--jobs", 6, patience="1m")
+
+    result, cases = sweep_harness()
     found = outcomes(cases)
     assert result.code == 1 and "not_fired" not in found.values()
     assert found["sandbox 1 is preempted before `test -d /tmp`"] == "hung"
@@ -70,7 +75,7 @@ def test_the_example_has_a_leak_a_hang_and_a_wrong_score_and_each_file_replays(h
             assert (again.code, again.out) == (report["exit_code"], (kept / "stdout").read_text())
             assert ("leaked" in again.err) == (case["outcome"] == "leaked")
     for _ in range(REPEATS - 1):
-        assert outcomes(sweep(host, example("harness.py"), "--jobs", 6)[1]) == found
+        assert outcomes(sweep_harness()[1]) == found
 
 
 def test_the_mended_example_survives_every_fault(host, example):

@@ -82,7 +82,8 @@ def test_old_versions_of_a_rewritten_file_go_with_their_snapshots(host):
 def test_the_daemon_frees_an_expired_snapshot_once_no_sandbox_runs_on_it(host):
     daemon, before = host.serve(), stored_layers(host)
     source = daemon.create()
-    snapshot = write_and_snapshot(source, 1, ttl=1)
+    # It has to last until a sandbox has been made of it.
+    snapshot = write_and_snapshot(source, 1, ttl=20)
     user = daemon.create(image=snapshot)
     wait_until(lambda: snapshot.object_id not in str(listed(host)), "the snapshot to expire")
     assert sh(user, "wc -c < /file-1").out == f"{MIB // 2}\n"

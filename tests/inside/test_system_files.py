@@ -3,10 +3,11 @@
 import re
 import tarfile
 from contextlib import closing
+from pathlib import Path
 
 import pytest
 
-from support import Identity, sh, unique, wait_until
+from support import Identity, sh, unique, usage, wait_until
 from support.calls import call, with_calls
 from support.images import from_registry, member, output, tar_of
 from support.thin import ThinGateway
@@ -76,10 +77,10 @@ def test_cpu_shares_can_be_written_and_changes_no_limit(identity_daemon):
     assert identity_daemon.run("sh", "-c", real).out.split() in (["512"], ["50"])
 
 
-def throttled_periods(daemon, sandbox) -> int:
-    """Read from outside, since a command inside would wait for the quota."""
-    find = f"find /sys/fs/cgroup -path '*/{sandbox.object_id}-*' -name cpu.stat -exec cat {{}} +"
-    stat = daemon.run("sh", "-c", find, check=False).out
+def throttled_periods(cgroups: list[str]) -> int:
+    """Read from outside and with no new process, since the time that this takes is counted too."""
+    files = [Path(folder, "cpu.stat") for folder in cgroups]
+    stat = "".join(file.read_text() for file in files if file.exists())
     return max(map(int, re.findall(r"nr_throttled (\d+)", stat)))
 
 
@@ -92,18 +93,19 @@ def test_a_kill_does_not_wait_its_turn_under_a_tiny_cpu_quota(host):
     spinner = "(while [ ! -e /go ]; do sleep 1; done; while :; do :; done)"
     busy = f"for n in $(seq 50); do {spinner} >/dev/null 2>&1 & done; touch /go"
     sh(box, busy)
+    cgroups = usage.cgroups(box.object_id)
 
     # The quota's periods are a clock that a loaded machine does not distort.
-    start = wait_until(lambda: throttled_periods(daemon, box))
-    wait_until(lambda: throttled_periods(daemon, box) > start + 20)
-    before = throttled_periods(daemon, box)
+    start = wait_until(lambda: throttled_periods(cgroups))
+    wait_until(lambda: throttled_periods(cgroups) > start + 20)
+    before = throttled_periods(cgroups)
     daemon.advance("601s")
     assert victim.wait() == 137
-    assert throttled_periods(daemon, box) - before < 15
+    assert throttled_periods(cgroups) - before < 15
 
     # Here the start alone takes longer than the timeout.
     with closing(ThinGateway(daemon)) as gateway:
-        before = throttled_periods(daemon, box)
+        before = throttled_periods(cgroups)
         reply = gateway.post("exec", sandbox_id=box.object_id, command=["sleep", "600"], timeout=1)
     assert reply["timed_out"]
-    assert throttled_periods(daemon, box) - before < 30
+    assert throttled_periods(cgroups) - before < 30

@@ -84,11 +84,12 @@ def test_endless_connections_hit_a_cap_and_starve_no_other_sandbox(daemon, world
 
 def test_networking_adds_no_process(world, host):
     daemon = world.serve(host)
-    counts = []
+    # The launcher, and the spare, which is replaced in the background.
+    count = 2
     for options in ({"block_network": True}, {"block_network": True}, {"unencrypted_ports": [80]}):
         greeting(daemon.create(**options), "allowed.test")
-        counts.append(len(usage.descendants(daemon.pid)))
-    assert counts[2] - counts[1] == counts[1] - counts[0] == 1
+        count += 1
+        wait_until(lambda count=count: len(usage.descendants(daemon.pid)) == count, timeout=30)
 
 
 def test_each_attempt_is_on_record_with_the_rule_that_decided(daemon):

@@ -1,5 +1,6 @@
 """An idle sandbox's init holds its network's sockets, and hands them back when they are needed."""
 
+import contextlib
 import os
 import resource
 from pathlib import Path
@@ -16,31 +17,42 @@ pytestmark = [
 ]
 
 
+def read_those_left(read, paths):
+    """Processes end and descriptors close between the listing of /proc and the reading."""
+    for path in paths:
+        with contextlib.suppress(OSError):
+            yield read(path)
+
+
 def wait_for_handover(daemon) -> None:
     """Until the daemon holds none of the sockets on which its sandboxes' DNS queries arrive."""
 
     def holds_one() -> bool:
         tables = [Path(f"/proc/{pid}/net/udp") for pid in usage.descendants(daemon.pid)[1:]]
-        rows = [row.split() for table in tables for row in table.read_text().splitlines()[1:]]
-        resolvers = tuple(f"socket:[{row[9]}]" for row in rows if row[1].endswith(f":{65053:X}"))
+        texts = read_those_left(Path.read_text, tables)
+        rows = [row.split() for text in texts for row in text.splitlines()[1:]]
+        resolvers = {f"socket:[{row[9]}]" for row in rows if row[1].endswith(f":{65053:X}")}
         assert resolvers
         links = Path(f"/proc/{daemon.pid}/fd").iterdir()
-        return any(os.path.realpath(link).endswith(resolvers) for link in links)
+        return not resolvers.isdisjoint(read_those_left(os.readlink, links))
 
     wait_until(lambda: not holds_one(), "the hand-over", timeout=30)
 
 
 def test_an_idle_sandbox_takes_three_descriptors_of_the_daemon(world, host):
     daemon = world.serve(host)
-    counts = []
-    for count in (1, 10):
+
+    def add_idle(count: int) -> None:
         for _ in range(count):
             sh(sandbox := daemon.create(), "true")
             sandbox.detach()
         wait_for_handover(daemon)
-        counts.append(usage.descriptors(daemon.pid))
+
+    add_idle(1)
     # The SDK's own connections are a few more or fewer.
-    assert counts[1] - counts[0] < 10 * 3 + 5
+    bound = usage.descriptors(daemon.pid) + 10 * 3 + 5
+    add_idle(10)
+    wait_until(lambda: usage.descriptors(daemon.pid) < bound, "the others to close", timeout=30)
 
 
 def test_an_idle_network_connects_resolves_records_and_takes_a_new_policy(world, host, mocks):

@@ -11,7 +11,7 @@ import modal
 import pytest
 
 from support import BUSYBOX, sh, unique, usage
-from support.mocks import GREETER_PORT, REFUSED, greeting
+from support.mocks import GREETER_PORT, REFUSED, dial, greeting
 from support.site import ALPHABET, SITE_ADDRESS, ask, connected, fetch, over_http2, trust_of
 from support.web import answer_http2
 from support.world import PRIVATE, PUBLIC, join, serving
@@ -203,7 +203,10 @@ def test_http2_is_spoken_to_a_server_that_needs_it(running, site, world):
 def test_what_cannot_be_recorded_is_reported(running, site, mocks):
     with running("record") as daemon:
         sb = daemon.create()
-        assert sh(sb, f"sleep 1 | nc {PUBLIC} {GREETER_PORT}").out == f"{PUBLIC}\nbye\n"
+        with dial(sb, PUBLIC) as silent, silent.makefile() as lines:
+            assert lines.readline() == f"{PUBLIC}\n"
+            silent.shutdown(socket.SHUT_WR)
+            assert lines.read() == "bye\n"
         assert "PING" in sh(sb, f"echo PING | nc allowed.test {GREETER_PORT}").out
         with pytest.raises(ssl.SSLCertVerificationError):
             fetch(sb, f"{SITE}/file", context=ssl.create_default_context(cafile=site.certificate))

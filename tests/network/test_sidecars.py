@@ -34,6 +34,7 @@ def add(daemon):
 @pytest.mark.parametrize("blocked", [False, True])
 def test_containers_reach_each_other_by_name_on_the_same_port(daemon, add, blocked):
     sb = daemon.create(*saying("main"), block_network=blocked)
+    wait_for_listener(sb, GREETER_PORT)
     web, db = add(sb, "web"), add(sb, "My_DB")
     for container in (sb, web, db):
         names = ["main", "web", "My_DB"]
@@ -62,13 +63,14 @@ def test_udp_crosses_the_bridge_and_a_loopback_is_private(sb, add):
     # A datagram to a closed port is counted by the kernel that receives it.
     no_ports = "awk '/^Udp: [0-9]/ {print $3}' /proc/net/snmp"
     assert sh(web, no_ports).out == "0\n"
-    sh(sb, "timeout 1 nslookup name web", check=False)
+    sb.exec("nslookup", "name", "web")
     wait_until(lambda: sh(web, no_ports).out != "0\n", "a datagram")
 
 
 @covers("Sandbox._experimental_sidecars.create(outbound_cidr_allowlist=)", evidence="sdk docs")
 def test_a_sidecar_has_its_own_rules_and_its_attempts_are_on_record(daemon, add):
     sb = daemon.create(*saying("main"), outbound_cidr_allowlist=[PUBLIC])
+    wait_for_listener(sb, GREETER_PORT)
     free, closed = add(sb, "free"), add(sb, "closed", outbound_cidr_allowlist=[])
     assert [greeting(one, OTHER_PUBLIC) for one in (sb, free)] == [REFUSED, OTHER_PUBLIC]
     assert [greeting(closed, host) for host in (PUBLIC, "main")] == [REFUSED, "main"]

@@ -86,6 +86,7 @@ def test_a_shell_on_a_terminal_takes_keys_and_follows_the_window(daemon, sb):
         terminal.shows("# ")
         terminal.type("ls /ma*; stty size; sleep 600")
         terminal.shows("/mark\n50 120")
+        wait_until(lambda: "\nsleep 600\n" in sh(sb, "ps -o args").out, "the sleep")
         terminal.press("C-c")
         terminal._tmux("resize-window", "-x", 90, "-y", 30)
         terminal.type("until [ \"$(stty size)\" = '30 90' ]; do sleep 0.1; done; exit 5")

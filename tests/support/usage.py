@@ -28,14 +28,23 @@ def descriptors(pid: int) -> int:
     return len(os.listdir(f"/proc/{pid}/fd"))
 
 
+def children(pid: int) -> list[int]:
+    return _by_parent().get(pid, [])
+
+
 def descendants(pid: int) -> list[int]:
-    children: dict[int, list[int]] = {}
+    by_parent = _by_parent()
+    found = list(by_parent.get(pid, []))
+    for child in found:
+        found += by_parent.get(child, [])
+    return found
+
+
+def _by_parent() -> dict[int, list[int]]:
+    found: dict[int, list[int]] = {}
     for folder in Path("/proc").glob("[0-9]*"):
         with contextlib.suppress(OSError):  # It ended while we looked.
-            children.setdefault(int(_stat(int(folder.name))[1]), []).append(int(folder.name))
-    found = list(children.get(pid, []))
-    for child in found:
-        found += children.get(child, [])
+            found.setdefault(int(_stat(int(folder.name))[1]), []).append(int(folder.name))
     return found
 
 

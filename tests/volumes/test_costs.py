@@ -1,6 +1,9 @@
 """Work that volumes must not cause, counted in system calls and processes."""
 
+import os
+import random
 import re
+import signal
 import subprocess
 import time
 from contextlib import contextmanager
@@ -8,10 +11,18 @@ from contextlib import contextmanager
 import modal
 import pytest
 
-from support import sh, usage, wait_until
+from support import processes_with, sh, usage, wait_until
 from support.volumes import new_volume, paths, upload
 
 SYNCS = "fsync,fdatasync,syncfs,sync,sync_file_range"
+
+
+def is_traced_or_gone(pid: int) -> bool:
+    try:
+        threads = map(int, os.listdir(f"/proc/{pid}/task"))
+        return all(usage.status(it, "TracerPid") or not usage.is_running(it) for it in threads)
+    except OSError:
+        return not usage.is_running(pid)
 
 
 @contextmanager
@@ -22,7 +33,7 @@ def traced(daemon, calls: str):
     command = ["strace", "-fqqy", "-o", log, "-e", f"trace={calls}", *(f"-p{pid}" for pid in pids)]
     with subprocess.Popen(command) as strace:
         try:
-            wait_until(lambda: all(usage.status(pid, "TracerPid") for pid in pids))
+            wait_until(lambda: all(map(is_traced_or_gone, pids)), "strace to attach")
             yield lambda: re.findall(r"^\d+ +(\w+\([^,)\n]*)", log.read_text(), re.MULTILINE)
         finally:
             strace.terminate()
@@ -38,7 +49,7 @@ def test_a_commit_syncs_its_own_files_and_not_the_disk(host):
 def test_a_fresh_daemon_syncs_nothing(host):
     daemon = host.serve("--fresh")
     # The build cache is the whole home's, and SQLite syncs once as it starts that journal.
-    daemon.create()
+    sh(daemon.create(), "true")
     with traced(daemon, SYNCS) as calls:
         volume = new_volume()
         upload(volume, {"uploaded": "x"})
@@ -56,7 +67,8 @@ def test_a_fresh_daemon_syncs_nothing(host):
 @pytest.mark.slow
 def test_an_idle_sandbox_starts_no_commit_and_one_that_wakes_by_itself_does(host):
     daemon, volume = host.serve(), new_volume()
-    script = "touch /v/early; sleep 22; touch /v/late; exec sleep 600"
+    seconds = str(random.randrange(10**8, 10**9))
+    script = f"touch /v/early; sleep {seconds}; touch /v/late; exec sleep 600"
     daemon.create("sh", "-c", script, volumes={"/v": volume})
     wait_until(lambda: paths(volume) == ["early"])
     time.sleep(9)
@@ -64,4 +76,7 @@ def test_an_idle_sandbox_starts_no_commit_and_one_that_wakes_by_itself_does(host
     with traced(daemon, "flock") as calls:
         time.sleep(5)
     assert [call for call in calls() if volume.object_id in call] == []
+    # From outside, so that no call tells the daemon of it.
+    [sleep] = processes_with(seconds)
+    os.kill(sleep, signal.SIGTERM)
     wait_until(lambda: paths(volume) == ["early", "late"], timeout=30)

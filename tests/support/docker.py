@@ -46,9 +46,11 @@ def check_memory_kills(sb) -> None:
     import modal
 
     # containerd begins to watch for a kill only once the container has started.
-    slow_hog = f"sh -c 'sleep 2; exec {hog(96)}'"
-    killed = sh(sb, f"docker run --name hog --memory 48m busybox {slow_hog}", check=False)
-    assert (killed.code, sb.poll()) == (137, None), killed
+    gated_hog = f"sh -c 'cat /gate; exec {hog(96)}'"
+    sh(sb, "mkfifo /gate")
+    sh(sb, f"docker run --detach --name hog --memory 48m --volume /gate:/gate busybox {gated_hog}")
+    killed = sh(sb, "echo >/gate; docker wait hog")
+    assert (killed.out, sb.poll()) == ("137\n", None), killed
     assert sh(sb, "docker inspect --format {{.State.OOMKilled}} hog").out == "true\n"
     with pytest.raises(modal.exception.ConflictError, match="memory limit"):
         sb.exec("sh", "-c", f"docker run busybox {hog(300)}; sleep 600").wait()

@@ -99,13 +99,12 @@ async fn sweep(args: &Args, runner: &Runner) -> anyhow::Result<u8> {
         tracing::warn!("the two clean runs printed different things, so no case can be `changed`");
     }
 
-    let timeout = args
-        .timeout
-        .unwrap_or(second.result.duration * PATIENCE.0 + PATIENCE.1);
-    let jobs = args
-        .jobs
-        .or(std::thread::available_parallelism().ok())
-        .map_or(1, NonZeroUsize::get);
+    let cores = std::thread::available_parallelism().map_or(1, NonZeroUsize::get);
+    let jobs = args.jobs.map_or(cores, NonZeroUsize::get);
+    // The clean run had the machine to itself, and cases that share a core take longer.
+    let per_core = jobs.min(cases.len()).div_ceil(cores).max(1) as u32;
+    let patience = second.result.duration * PATIENCE.0 * per_core + PATIENCE.1;
+    let timeout = args.timeout.unwrap_or(patience);
     tracing::info!(
         "running {} of {}, {jobs} at a time",
         cases.len(),

@@ -14,7 +14,9 @@ use crate::process::Process;
 use crate::record::{LargeProcess, TreeEntry};
 
 /// A kill that is due waits no longer than this for /proc.
-const LISTING_TIME: Duration = Duration::from_millis(300);
+pub(super) const BEFORE_KILL: Duration = Duration::from_millis(300);
+/// Where no timeout is held up, a busy host gets longer.
+pub(super) const WITHOUT_DEADLINE: Duration = Duration::from_secs(3);
 const TREE_ENTRIES: usize = 30;
 const LARGEST_LISTED: usize = 5;
 const COMMAND_CHARACTERS: usize = 200;
@@ -26,20 +28,22 @@ struct Tree {
 }
 
 /// Records the tree of one command.
-pub(super) async fn note_tree(container: &Container, process: &Arc<Process>) {
-    for tree in trees_in(container, vec![process.clone()]).await {
+pub(super) async fn note_tree(container: &Container, process: &Arc<Process>, within: Duration) {
+    for tree in trees_in(container, vec![process.clone()], within).await {
         tree.note();
     }
 }
 
 /// Records the tree of each process that runs, or whose child holds its output.
 pub(super) async fn note_trees(sandbox: &Sandbox, live: &Live) {
-    trees(sandbox, live).await.iter().for_each(Tree::note);
+    let trees = trees(sandbox, live, BEFORE_KILL).await;
+    trees.iter().for_each(Tree::note);
 }
 
 /// Records the largest processes, for a memory kill that leaves none to be seen.
 pub(super) async fn note_largest(sandbox: &Sandbox, live: &Live) {
-    let largest = largest(trees(sandbox, live).await.iter().flat_map(Tree::sizes));
+    let trees = trees(sandbox, live, WITHOUT_DEADLINE).await;
+    let largest = largest(trees.iter().flat_map(Tree::sizes));
     if live.runtime.memory_kill_now().is_none() {
         sandbox.recorder.set_largest(largest);
     }
@@ -47,7 +51,7 @@ pub(super) async fn note_largest(sandbox: &Sandbox, live: &Live) {
 
 /// Records the trees and the largest processes, and marks the command that was killed.
 pub(super) async fn note_memory_kill(sandbox: &Sandbox, live: &Live, victim: Option<&str>) {
-    let trees = trees(sandbox, live).await;
+    let trees = trees(sandbox, live, WITHOUT_DEADLINE).await;
     let (mut before, peak) =
         (sandbox.recorder).read(|it| (it.largest.clone(), it.usage.peak_memory_bytes));
     let evidence = trees.iter().map(|tree| tree.evidence(&before, victim));
@@ -78,7 +82,7 @@ pub(super) async fn note_memory_kill(sandbox: &Sandbox, live: &Live, victim: Opt
         .set_largest(largest(living.into_iter().chain(before)));
 }
 
-async fn trees(sandbox: &Sandbox, live: &Live) -> Vec<Tree> {
+async fn trees(sandbox: &Sandbox, live: &Live, within: Duration) -> Vec<Tree> {
     let sidecars = sandbox.recorder.with_sidecars(|all| all.clone());
     let sidecars = sidecars
         .iter()
@@ -95,14 +99,18 @@ async fn trees(sandbox: &Sandbox, live: &Live) -> Vec<Tree> {
         let own = execs
             .iter()
             .filter(|exec| exec.container() == name.as_deref());
-        trees_in(&container, [main].into_iter().chain(own.cloned()).collect()).await
+        let processes = [main].into_iter().chain(own.cloned()).collect();
+        trees_in(&container, processes, within).await
     });
     join_all(listings).await.into_iter().flatten().collect()
 }
 
-async fn trees_in(container: &Container, processes: Vec<Arc<Process>>) -> Vec<Tree> {
-    let Ok(Some(listed)) = tokio::time::timeout(LISTING_TIME, container.runtime.processes()).await
-    else {
+async fn trees_in(
+    container: &Container,
+    processes: Vec<Arc<Process>>,
+    within: Duration,
+) -> Vec<Tree> {
+    let Ok(Some(listed)) = tokio::time::timeout(within, container.runtime.processes()).await else {
         return Vec::new();
     };
     let tree = |process: Arc<Process>| {

@@ -149,6 +149,7 @@ impl Exec {
         let drained = async {
             let mut held_at = None;
             tokio::select! {
+                biased;
                 drained = drained => {
                     lost_output.store(drained.is_err(), Ordering::Relaxed);
                     end_if_output_is_lost(sandbox, drained);
@@ -163,7 +164,7 @@ impl Exec {
         let watchdog = async {
             let hold = deadline.await;
             if process.outcome().is_none() {
-                diagnosis::note_tree(&self.container, process).await;
+                diagnosis::note_tree(&self.container, process, diagnosis::BEFORE_KILL).await;
             }
             if process.outcome().is_none() {
                 timed_out.store(true, Ordering::Relaxed);
@@ -237,7 +238,7 @@ impl Exec {
         if !sandbox.is_ending() && process.mark_streams_held() {
             *held_at = Some(self.written());
             let grown = process.more_output();
-            diagnosis::note_tree(&self.container, process).await;
+            diagnosis::note_tree(&self.container, process, diagnosis::WITHOUT_DEADLINE).await;
             sandbox.recorder.dirty.set();
             grown.await;
             sandbox.note_difference(Difference::StreamEndsWithCommand);

@@ -196,6 +196,8 @@ async fn run_tool(mut command: Command, install_with: &str, log: &BuildLog) -> R
     group.0 = None;
     match status.success() {
         true => Ok(()),
-        false => Err(Error::Failed(format!("{tool} ended with {status}:\n{tail}"))),
+        false => Err(Error::Failed(format!(
+            "{tool} ended with {status}:\n{tail}"
+        ))),
     }
 }

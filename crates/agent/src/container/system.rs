@@ -35,7 +35,7 @@ const READ_ONLY: [&str; 5] = [
     "proc/sys",
     "proc/sysrq-trigger",
 ];
-/// What tells of the host's hardware, keys and other processes.
+/// The most telling of the host's files: its keys, memory, command line, timings and firmware.
 const MASKED: [&str; 12] = [
     "proc/acpi",
     "proc/asound",

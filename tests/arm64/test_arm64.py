@@ -16,7 +16,7 @@ ARM64 = Machine(
     binary=BINARY,
     emulator="qemu-system-aarch64",
     emulator_options="-machine virt -cpu cortex-a57",
-    kernel_options="console=ttyAMA0 init=/init",
+    kernel_options="console=ttyAMA0 init=/init panic=-1",
 )
 
 

@@ -4,7 +4,8 @@ import modal
 import pytest
 from modal.exception import InvalidError
 
-from support import BUSYBOX, covers, sh, wait_until
+from support import BUSYBOX, covers, sh
+from support.calls import with_calls
 from support.mocks import GREETER_PORT, REFUSED, greeting, wait_for_listener
 from support.world import OTHER_PUBLIC, PRIVATE, PUBLIC
 
@@ -57,14 +58,14 @@ def test_a_name_comes_and_goes_and_belongs_to_one_sandbox(daemon, sb, add):
 
 def test_udp_crosses_the_bridge_and_a_loopback_is_private(sb, add):
     web = add(sb, "web")
-    sh(web, "mkdir /www; echo over-udp > /www/file; httpd -p 127.0.0.1:80 -h /www")
-    assert sh(web, "wget -qO- http://127.0.0.1/file").out == "over-udp\n"
+    sh(web, "mkdir /www; echo private > /www/file; httpd -p 127.0.0.1:80 -h /www")
+    assert sh(web, "wget -qO- http://127.0.0.1/file").out == "private\n"
     assert greeting(sb, "127.0.0.1", 80) == greeting(sb, "web", 80) == REFUSED
-    # A datagram to a closed port is counted by the kernel that receives it.
-    no_ports = "awk '/^Udp: [0-9]/ {print $3}' /proc/net/snmp"
-    assert sh(web, no_ports).out == "0\n"
-    sb.exec("nslookup", "name", "web")
-    wait_until(lambda: sh(web, no_ports).out != "0\n", "a datagram")
+    listener = with_calls(web).exec("calls", "receive", "53", text=False)
+    output = iter(listener.stdout)
+    assert next(output) == b"ok\n"
+    sb.exec("nslookup", "over-udp", "web")
+    assert b"over-udp" in b"".join(output)
 
 
 @covers("Sandbox._experimental_sidecars.create(outbound_cidr_allowlist=)", evidence="sdk docs")

@@ -77,6 +77,18 @@ static int storm(int flags, char **paths) {
     return 0;
 }
 
+/* Prints a line once it listens on the UDP port, and then the first datagram. */
+static int receive(int port) {
+    struct sockaddr_in address = {.sin_family = AF_INET, .sin_port = htons(port)};
+    int udp = socket(AF_INET, SOCK_DGRAM, 0);
+    if (report(bind(udp, (void *)&address, sizeof address)))
+        return 1;
+    fflush(stdout);
+    char datagram[512];
+    ssize_t size = recv(udp, datagram, sizeof datagram, 0);
+    return size < 0 || write(STDOUT_FILENO, datagram, size) < 0;
+}
+
 int main(int count, char **words) {
     const char *verb = words[1];
     if (!strcmp(verb, "rename") && count == 4)
@@ -95,6 +107,8 @@ int main(int count, char **words) {
         struct sockaddr_in address = {.sin_family = AF_INET, .sin_port = htons(atoi(words[2]))};
         return report(bind(socket(AF_INET, SOCK_STREAM, 0), (void *)&address, sizeof address));
     }
+    if (!strcmp(verb, "receive"))
+        return receive(atoi(words[2]));
     /* Asks for the version of Landlock, as a program that confines itself does first. */
     if (!strcmp(verb, "landlock"))
         return report(syscall(SYS_landlock_create_ruleset, NULL, 0, 1));

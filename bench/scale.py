@@ -2,7 +2,7 @@
 
 import sqlite3
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from functools import partial
@@ -28,6 +28,13 @@ def idle(bench: Bench) -> Iterator[Line]:
     count, empty, crowded = bench.size(5000, quick=20), Rig(bench), Rig(bench)
     pid = crowded.daemon.pid
     probes = {each: rig.start(each.client) for each in (empty, crowded)}
+    measures: dict[str, Callable[[Rig], float]] = {
+        "create to first result": Rig.time_start,
+        "exec": lambda each: each.time_exec(probes[each]),
+    }
+    # The daemons share a kernel, whose costs also grow. Only these figures are free of the crowd.
+    runs = bench.size(50, quick=5)
+    before = [in_turn(runs, {NONE: partial(it, crowded)})[0] for it in measures.values()]
     time.sleep(SETTLING_SECONDS)
     memory, threads = _memory_kib(), usage.status(pid, "Threads")
     for _ in range(count):
@@ -49,12 +56,14 @@ def idle(bench: Bench) -> Iterator[Line]:
     # The daemon has closed the connections that lay idle meanwhile.
     for each in (empty, crowded):
         each.client = each.new_client()
-    runs = bench.size(50, quick=5)
-    ours, alone = in_turn(runs, {many: crowded.time_start, NONE: empty.time_start})
-    yield Line(f"{many}: create to first result", ours, alone, at_most=1.5)
-    execs = {each: partial(each.time_exec, probe) for each, probe in probes.items()}
-    ours, alone = in_turn(runs, {many: execs[crowded], NONE: execs[empty]})
-    yield Line(f"{many}: exec", ours, alone, at_most=1.5)
+    for (work, measure), alone in zip(measures.items(), before, strict=True):
+        rivals = {
+            many: partial(measure, crowded),
+            "an empty daemon beside it": partial(measure, empty),
+        }
+        ours, beside = in_turn(runs, rivals)
+        yield Line(f"{many}: {work}", ours, alone, at_most=1.5)
+        yield Line(f"{many}: {work}", ours, beside, at_most=1.5)
 
 
 def _memory_kib() -> int:

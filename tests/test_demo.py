@@ -6,6 +6,8 @@ import pytest
 
 from support import REPO, covers, run
 
+pytestmark = pytest.mark.slow
+
 
 @covers("Image.debian_slim", "Image.pip_install", "Sandbox.create(block_network=)", evidence="sdk")
 @pytest.mark.timeout(600)

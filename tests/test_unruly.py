@@ -10,6 +10,8 @@ import pytest
 
 from support import BUSYBOX, busybox_tar, processes_with, sh, sleeper, unique, wait_until
 
+pytestmark = pytest.mark.slow
+
 
 def leftovers(daemon, sandbox):
     """The sandbox's cgroups, and the folders of its files."""

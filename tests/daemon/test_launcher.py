@@ -10,6 +10,8 @@ import pytest
 from support import sh, unique, usage, wait_until
 from support.volumes import new_volume, texts
 
+pytestmark = pytest.mark.slow
+
 TAKEOVER = "a new one takes over"
 
 

@@ -122,6 +122,7 @@ def test_the_sdk_retries_past_a_passing_outage_and_the_record_tells(daemon, load
 
 
 @pytest.mark.parametrize("backend", ["0", "1"], ids=["v1", "v2"])
+@pytest.mark.slow
 def test_dropped_streams_resume_without_loss(daemon, load, backend, monkeypatch):
     monkeypatch.setenv("MODAL_SANDBOX_V2", backend)
     load('drop_stream_after = "16KiB"')
@@ -142,6 +143,7 @@ def test_a_short_stream_does_not_use_up_a_rule(daemon, load):
     assert (fired(daemon), daemon.explain(sb)["faults"]) == ([1], ["a stream of output dropped"])
 
 
+@pytest.mark.slow
 def test_one_seed_gives_the_same_faults_twice_and_another_gives_others(host):
     job = f"""
         import modal

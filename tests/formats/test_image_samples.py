@@ -13,6 +13,8 @@ import pytest
 from formats.test_version_1 import LOWER, LOWER_TAR, files_of, id_map
 from support.images import from_registry, listed
 
+pytestmark = pytest.mark.slow
+
 SAMPLES = Path(__file__).parent
 BUILT = LOWER | {"d/built": "built\n"}
 SNAPSHOT = {path: text for path, text in BUILT.items() if path != "d/deleted"} | {"d/new": "second"}

@@ -24,6 +24,8 @@ from support.registry import (
     tool,
 )
 
+pytestmark = pytest.mark.slow
+
 ARCHITECTURE = {"x86_64": "amd64", "aarch64": "arm64"}[platform.machine()]
 OWNERS = "%u:%g" if os.geteuid() == 0 else ""
 DESCRIBE_TREE = f"""

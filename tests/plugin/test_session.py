@@ -7,6 +7,8 @@ import pytest
 
 from support import processes_with, unique, wait_until
 
+pytestmark = pytest.mark.slow
+
 ECHO = """
     def test_echo():
         assert create().exec("echo", "hi").stdout.read() == "hi\\n"

@@ -13,15 +13,15 @@ import pytest
 from formats.test_version_1 import LOWER, LOWER_TAR, files_of, id_map
 from support.images import from_registry, listed
 
-pytestmark = pytest.mark.slow
-
 SAMPLES = Path(__file__).parent
 BUILT = LOWER | {"d/built": "built\n"}
 SNAPSHOT = {path: text for path, text in BUILT.items() if path != "d/deleted"} | {"d/new": "second"}
 
 
 def built_image():
-    return from_registry("tiny:1").dockerfile_commands("COPY <<END /d/built", "built", "END")
+    commands = ["COPY <<END /d/built", "built", "END"]
+    # The SDK walks the whole context for any COPY, and by default that is the checkout.
+    return from_registry("tiny:1").dockerfile_commands(commands, context_dir=SAMPLES)
 
 
 def fill(host) -> None:

@@ -77,11 +77,15 @@ static int storm(int flags, char **paths) {
     return 0;
 }
 
+static int bind_port(int descriptor, const char *port) {
+    struct sockaddr_in address = {.sin_family = AF_INET, .sin_port = htons(atoi(port))};
+    return bind(descriptor, (void *)&address, sizeof address);
+}
+
 /* Prints a line once it listens on the UDP port, and then the first datagram. */
-static int receive(int port) {
-    struct sockaddr_in address = {.sin_family = AF_INET, .sin_port = htons(port)};
+static int receive(const char *port) {
     int udp = socket(AF_INET, SOCK_DGRAM, 0);
-    if (report(bind(udp, (void *)&address, sizeof address)))
+    if (report(bind_port(udp, port)))
         return 1;
     fflush(stdout);
     char datagram[512];
@@ -103,12 +107,10 @@ int main(int count, char **words) {
         return filtered(words + 2);
     if (!strcmp(verb, "trace"))
         return report(ptrace(PTRACE_SEIZE, atoi(words[2]), 0, 0));
-    if (!strcmp(verb, "bind")) {
-        struct sockaddr_in address = {.sin_family = AF_INET, .sin_port = htons(atoi(words[2]))};
-        return report(bind(socket(AF_INET, SOCK_STREAM, 0), (void *)&address, sizeof address));
-    }
+    if (!strcmp(verb, "bind"))
+        return report(bind_port(socket(AF_INET, SOCK_STREAM, 0), words[2]));
     if (!strcmp(verb, "receive"))
-        return receive(atoi(words[2]));
+        return receive(words[2]);
     /* Asks for the version of Landlock, as a program that confines itself does first. */
     if (!strcmp(verb, "landlock"))
         return report(syscall(SYS_landlock_create_ruleset, NULL, 0, 1));
